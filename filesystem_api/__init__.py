@@ -1,0 +1,63 @@
+"""The plugin boundary: op tables below it, `Filesystem` and exceptions above it."""
+
+from filesystem_api._crc32c import combine_crc32c
+from filesystem_api._files import MemoryRegion, RandomAccessFile, WritableFile
+from filesystem_api._filesystem import Filesystem
+from filesystem_api._registry import Registry, registry, split_url
+from filesystem_api._status import (
+    Code,
+    DataLossError,
+    ObjectChangedError,
+    PluginError,
+    StatusError,
+    code_of,
+    exception_for,
+)
+from filesystem_api._tables import (
+    ABI_VERSION,
+    API_VERSION,
+    FilesystemOps,
+    MemoryRegionOps,
+    Plugin,
+    RandomAccessFileOps,
+    WritableFileOps,
+)
+from filesystem_api._types import (
+    Capability,
+    FileInfo,
+    ListOptions,
+    Range,
+    ReadResult,
+    WriteOptions,
+)
+
+__all__ = [
+    "ABI_VERSION",
+    "API_VERSION",
+    "Capability",
+    "Code",
+    "DataLossError",
+    "FileInfo",
+    "Filesystem",
+    "FilesystemOps",
+    "ListOptions",
+    "MemoryRegion",
+    "MemoryRegionOps",
+    "ObjectChangedError",
+    "Plugin",
+    "PluginError",
+    "RandomAccessFile",
+    "RandomAccessFileOps",
+    "Range",
+    "ReadResult",
+    "Registry",
+    "StatusError",
+    "WritableFile",
+    "WritableFileOps",
+    "WriteOptions",
+    "code_of",
+    "combine_crc32c",
+    "exception_for",
+    "registry",
+    "split_url",
+]

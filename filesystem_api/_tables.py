@@ -1,0 +1,214 @@
+"""The four op tables. `cistern_plugin.h` mirrors them slot for slot.
+
+Rules for every op:
+
+* The first argument is the opaque handle that `init` or a `new_*` op returned.
+* Failure is a `StatusError`, the Python spelling of C's status argument. An `OSError` with an
+  errno may pass through as it is.
+* A path is the URL after `scheme://`, never normalised.
+* Filesystem and random-access ops may be called from many threads at once, and in a forked child.
+* Buffers are borrowed: no op touches one after it returns.
+
+Tables are append-only. A new slot raises `API_VERSION`; any other change raises `ABI_VERSION`.
+A slot left `None` gets the core's default, or reports UNIMPLEMENTED if there is none.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from filesystem_api._types import (
+    Capability,
+    FileInfo,
+    ListOptions,
+    Range,
+    ReadResult,
+    WriteOptions,
+)
+
+ABI_VERSION = 1
+API_VERSION = 1
+
+Handle = Any
+
+
+@dataclass(frozen=True)
+class _Table:
+    @classmethod
+    def of(cls, handle_class: type) -> Self:
+        """Fill each slot with the method of that name, and `init` with the class itself."""
+        ops = {slot.name: getattr(handle_class, slot.name, None) for slot in fields(cls)}
+        if "init" in ops:
+            ops["init"] = handle_class
+        return cls(**ops)
+
+
+@dataclass(frozen=True)
+class RandomAccessFileOps(_Table):
+    """Reading a file. The handle is cheap: the cache makes one for each request."""
+
+    cleanup: Callable[[Handle], None] | None = None
+    """Free the handle, with no read in progress. Required."""
+
+    read: Callable[[Handle, int, memoryview, str | None], ReadResult] | None = None
+    """`(file, offset, out, version)`: copy stored bytes into `out`. Required.
+
+    The count is short only at the end of the file, and 0 at or past it. The result always has the
+    file's size, and its version, checksum and encoding where known, so no `stat` need come first.
+    All the bytes come from one version: `version` if given, else the live one.
+
+    NOT_FOUND or IS_A_DIRECTORY: no such file. VERSION_CHANGED: `version` is gone, whether replaced
+    or deleted. TRANSCODED: see `read_decoded`. After a failure `out` may hold anything.
+    """
+
+    read_ranges: Callable[[Handle, Sequence[Range], str | None], ReadResult] | None = None
+    """`(file, ranges, version)`: `read` every range, all from one version; the count is their sum.
+
+    Default: one after another.
+    """
+
+    cancel: Callable[[Handle], None] | None = None
+    """Make this handle's reads, running or later, end soon with CANCELLED. Does not wait.
+
+    Default: nothing, so the reads run to their end.
+    """
+
+    read_decoded: Callable[[Handle, Callable[[bytes], object], str | None], None] | None = None
+    """`(file, sink, version)`: pass the whole decoded content to `sink`, in order, piece by piece.
+
+    Only needed by a plugin whose `read` can report TRANSCODED.
+    """
+
+
+@dataclass(frozen=True)
+class WritableFileOps(_Table):
+    """Writing a file, from one thread at a time. Readers see none of it before `close`."""
+
+    cleanup: Callable[[Handle], None] | None = None
+    """Free the handle. The core has called `close` or `abort` first. Required."""
+
+    append: Callable[[Handle, memoryview], None] | None = None
+    """Add all of the bytes. After a failure the core calls `abort`. Required."""
+
+    flush: Callable[[Handle], None] | None = None
+    """Push buffered bytes towards the store, without publishing them. Default: nothing."""
+
+    close: Callable[[Handle], None] | None = None
+    """Publish the file, whole. Called at most once; if it fails, `abort` follows. Required."""
+
+    abort: Callable[[Handle], None] | None = None
+    """Drop what was written, leaving the path as it was and nothing else behind. Required."""
+
+
+@dataclass(frozen=True)
+class MemoryRegionOps(_Table):
+    """A whole file as read-only memory."""
+
+    cleanup: Callable[[Handle], None] | None = None
+    """Free the memory. Required."""
+
+    data: Callable[[Handle], memoryview] | None = None
+    """The bytes, valid until `cleanup`. Required."""
+
+
+@dataclass(frozen=True)
+class FilesystemOps(_Table):
+    """A configured store. One scheme may have many instances."""
+
+    init: Callable[[Mapping[str, Any]], Handle] | None = None
+    """Make an instance from options, without network I/O. Required."""
+
+    cleanup: Callable[[Handle], None] | None = None
+    """Free the instance, once nothing uses it. May run in a garbage collection. Required."""
+
+    new_random_access_file: Callable[[Handle, str], Handle] | None = None
+    """Make a read handle. Does no I/O: a missing file is reported by `read`. Required."""
+
+    stat: Callable[[Handle, str, str | None], FileInfo] | None = None
+    """`(fs, path, version)`: describe a file or directory. Required.
+
+    A name that is both is the file, unless `path` ends in a slash. NOT_FOUND: neither exists.
+    VERSION_CHANGED: `version` was given and is gone.
+    """
+
+    list: Callable[[Handle, str, ListOptions], Iterator[FileInfo]] | None = None
+    """Yield the entries of a directory, not itself, in any order, as they become known.
+
+    NOT_FOUND or NOT_A_DIRECTORY, possibly only when iterated; with a prefix, a missing directory
+    may instead yield nothing. A name that is both file and directory is yielded once as each.
+    """
+
+    new_writable_file: Callable[[Handle, str, WriteOptions], Handle] | None = None
+    """Start a file that replaces `path` on `close`."""
+
+    new_appendable_file: Callable[[Handle, str, WriteOptions], Handle] | None = None
+    """Start bytes that are added to `path`, or create it, on `close`.
+
+    Bytes that someone else appended meanwhile are kept, or `close` fails.
+    """
+
+    new_memory_region: Callable[[Handle, str], Handle] | None = None
+    """Map a whole file. Default: read it into memory."""
+
+    create_dir: Callable[[Handle, str], None] | None = None
+    """Make a directory that exists while empty. ALREADY_EXISTS: it is there."""
+
+    recursively_create_dir: Callable[[Handle, str], None] | None = None
+    """Make a directory and its missing parents; it may exist. Default: by `create_dir`."""
+
+    delete_file: Callable[[Handle, str, str | None], None] | None = None
+    """`(fs, path, version)`: delete a file, or that version of it. NOT_FOUND, IS_A_DIRECTORY."""
+
+    delete_files: Callable[[Handle, Sequence[str]], Sequence[Exception | None]] | None = None
+    """Delete many files, and return each one's failure or `None`. Default: one after another."""
+
+    delete_dir: Callable[[Handle, str], None] | None = None
+    """Delete an empty directory. NOT_FOUND, NOT_A_DIRECTORY, DIRECTORY_NOT_EMPTY."""
+
+    delete_recursively: Callable[[Handle, str], None] | None = None
+    """Delete a file, or a directory with all in it; go on after a failure and report the first.
+
+    Default: by `list`, `delete_files` and `delete_dir`.
+    """
+
+    copy_file: Callable[[Handle, str, str | None, str, WriteOptions], None] | None = None
+    """`(fs, source, version, target, options)`: copy a file, whole or not at all.
+
+    Default: read and write.
+    """
+
+    rename: Callable[[Handle, str, str, bool], None] | None = None
+    """`(fs, source, target, overwrite)`: move a file or a directory.
+
+    ALREADY_EXISTS: `target` is there and `overwrite` is false. Default: copy, then delete.
+    """
+
+    flush_caches: Callable[[Handle, str | None], None] | None = None
+    """Forget all that is cached of one file, or of every file. Default: nothing."""
+
+    counters: Callable[[Handle], Mapping[str, float]] | None = None
+    """Running totals for this process, such as `requests` and `retries`. Default: none."""
+
+    control: Callable[[Handle, str, str, Mapping[str, Any]], Any] | None = None
+    """`(fs, command, path, arguments)`: an operation that only this store has, such as signing.
+
+    Arguments and result are JSON-like. Caches assume that `path` changed. UNIMPLEMENTED: no such
+    command.
+    """
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """All that a plugin hands to the registry."""
+
+    name: str
+    schemes: tuple[str, ...]
+    """The first is the one that URLs in messages use."""
+    filesystem: FilesystemOps
+    random_access_file: RandomAccessFileOps
+    writable_file: WritableFileOps | None = None
+    memory_region: MemoryRegionOps | None = None
+    capabilities: Capability = Capability(0)  # noqa: RUF009 (flags are immutable)
+    version: str = ""
+    abi_version: int = ABI_VERSION
+    api_version: int = API_VERSION

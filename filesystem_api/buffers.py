@@ -1,0 +1,92 @@
+"""Raw memory for reads: allocated without being touched, and copied without the GIL.
+
+A first touch costs about 0.5 s/GiB with 4 KiB pages and a tenth of that with huge pages, which is
+more than receiving the bytes, so large buffers ask for huge pages.
+"""
+
+import contextlib
+import ctypes
+import mmap
+import sys
+from typing import Any
+
+_HUGE_PAGE_BYTES = 2 << 20
+# Getting the GIL back can take 5 ms, so shorter copies keep it.
+_COPY_WITHOUT_GIL_BYTES = 2 << 20
+
+
+class _Buffer(ctypes.Structure):
+    """CPython's `Py_buffer`, of which only the first field is read."""
+
+    _fields_ = (("address", ctypes.c_void_p), ("rest", ctypes.c_void_p * 10))
+
+
+def _python_function(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+_get_buffer = _python_function(
+    "PyObject_GetBuffer", ctypes.c_int, ctypes.py_object, ctypes.POINTER(_Buffer), ctypes.c_int
+)
+_release_buffer = _python_function("PyBuffer_Release", None, ctypes.POINTER(_Buffer))
+_blank_bytes = _python_function(
+    "PyBytes_FromStringAndSize", ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
+)
+_bytes_address = _python_function("PyBytes_AsString", ctypes.c_void_p, ctypes.py_object)
+_madvise = _python_function("madvise", ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+# One array type for every size, since ctypes builds a class for each length.
+_Memory = ctypes.c_char * (1 << 46)
+
+
+def writable_bytes(buffer: Any) -> memoryview:
+    """View any writable, contiguous buffer as flat bytes."""
+    view = memoryview(buffer)
+    if view.readonly:
+        raise TypeError(f"cannot read into a read-only {type(buffer).__name__}")
+    return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def address_of(view: memoryview) -> int:
+    """Return where a contiguous view starts. Valid only while the view is kept."""
+    buffer = _Buffer()
+    _get_buffer(view, buffer, 0)
+    address: int = buffer.address or 0
+    _release_buffer(buffer)
+    return address
+
+
+def new_bytes(size: int, *, huge_pages: bool = True) -> tuple[bytes, memoryview]:
+    """Return a `bytes` with arbitrary content, and a writable view to fill it through.
+
+    The view keeps the `bytes` alive. Fill all of it before anyone else sees the `bytes`.
+    """
+    data: bytes = _blank_bytes(None, size)
+    address = _bytes_address(data)
+    if sys.platform == "linux" and huge_pages and size >= 2 * _HUGE_PAGE_BYTES:
+        skip = -address % mmap.PAGESIZE
+        _madvise(address + skip, size - skip, mmap.MADV_HUGEPAGE)
+    memory = _Memory.from_address(address)
+    vars(memory)["owner"] = data
+    return data, memoryview(memory).cast("B")[:size]
+
+
+def allocate(size: int) -> memoryview:
+    """Return writable memory with arbitrary content. A large block goes back to the OS if freed."""
+    if size < _HUGE_PAGE_BYTES // 2:
+        return new_bytes(size)[1]
+    # The slack lets the block start on a huge page; it is never touched, so it costs nothing.
+    region = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    view = memoryview(region)
+    skip = -address_of(view) % _HUGE_PAGE_BYTES
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
+            region.madvise(mmap.MADV_HUGEPAGE, skip, size - size % _HUGE_PAGE_BYTES)
+    return view[skip : skip + size]
+
+
+def copy(target: memoryview, source: memoryview) -> None:
+    """Copy between two flat views of equal length."""
+    if len(target) == len(source) >= _COPY_WITHOUT_GIL_BYTES and not target.readonly:
+        ctypes.memmove(address_of(target), address_of(source), len(source))
+    else:
+        target[:] = source
