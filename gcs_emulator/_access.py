@@ -1,0 +1,45 @@
+"""Who may do what: bearer tokens, signed URLs and requester pays."""
+
+import time
+from datetime import datetime
+
+from gcs_emulator._http import ApiError, Request
+from gcs_emulator._state import State
+
+
+def authorize(state: State, request: Request) -> None:
+    """Raise 400, 401 or 403 unless the request may go ahead."""
+    if "upload_id" in request.query:
+        return  # A session's URL is its own credential.
+    if not _is_signed(request) and state.roles:
+        role = state.role(request)
+        if role is None:
+            challenge = [("www-authenticate", "Bearer")]
+            raise ApiError(401, "Invalid Credentials", headers=challenge)
+        if request.operation in role.denied_operations:
+            raise ApiError(403, f"The caller does not have permission to {request.operation}")
+        if role.denied_buckets & {request.bucket, request.to_bucket}:
+            raise ApiError(403, "The caller does not have access to the bucket")
+    if not (request.query.get("userProject") or request.headers.get("x-goog-user-project")):
+        for name in (request.bucket, request.to_bucket):
+            if (bucket := state.store.buckets.get(name)) and bucket.requester_pays:
+                message = "Bucket is a requester pays bucket but no user project provided."
+                raise ApiError(400, message, reason="userProjectMissing")
+
+
+def _is_signed(request: Request) -> bool:
+    """Whether the URL is signed. Its expiry is enforced; without keys, its signature cannot be."""
+    query = {key.lower(): value for key, value in request.query.items()}
+    try:
+        if "x-goog-signature" in query:
+            signed = datetime.fromisoformat(query["x-goog-date"]).timestamp()
+            expires = signed + int(query["x-goog-expires"])
+        elif "signature" in query:
+            expires = int(query["expires"])
+        else:
+            return False
+    except (KeyError, ValueError):
+        raise ApiError(400, "The signed URL has no valid expiry") from None
+    if expires < time.time():
+        raise ApiError(400, "The signed URL has expired", reason="expiredToken")
+    return True

@@ -1,0 +1,194 @@
+"""The storage API on the wire: latency, pacing, counters and the faults that damage a transfer.
+
+This is plain ASGI, since a framework's router sees only the decoded path.
+"""
+
+import asyncio
+import contextlib
+import mmap
+import re
+from collections.abc import Iterator, Sequence
+from urllib.parse import parse_qsl
+
+from starlette.types import Receive, Scope, Send
+
+from gcs_emulator._call import Call
+from gcs_emulator._connection import Connection
+from gcs_emulator._content import Content
+from gcs_emulator._faults import HALF, NO_FAULT, Fault
+from gcs_emulator._http import ApiError, Body, Piece, Reply, Request, error_reply
+from gcs_emulator._records import LoggedRequest
+from gcs_emulator._state import State
+
+MAX_BODY_BYTES = 16 << 30
+_MAX_WRITE_BYTES = 2 << 20
+_MAPPED_BODY_BYTES = 4 << 20
+_WRITES_PER_SECOND = 100
+_SURPLUS = b"\xee" * 1024
+_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+
+
+class Exchange:
+    """One HTTP request and its reply."""
+
+    def __init__(self, state: State, scope: Scope, receive: Receive, send: Send) -> None:
+        self._state = state
+        self._traffic = state.traffic
+        self._connection: Connection = scope["state"]["connection"]
+        self._scope, self._receive, self._send = scope, receive, send
+
+    async def serve(self) -> None:
+        traffic, counters = self._traffic, self._traffic.counters
+        counters.requests += 1
+        if self._connection.counted_in is not counters:
+            self._connection.counted_in = counters
+            counters.connections += 1
+        traffic.in_progress += 1
+        counters.peak_concurrency = max(counters.peak_concurrency, traffic.in_progress)
+        try:
+            await self._serve()
+        finally:
+            traffic.in_progress -= 1
+
+    async def _serve(self) -> None:
+        state, connection = self._state, self._connection
+        request = _parse(self._scope)
+        try:
+            request.body = await read_body(self._scope, self._receive, state.rate)
+        except ConnectionError:
+            return
+        except ApiError as error:
+            await self._reply(error_reply(error, xml=False, plain=False), NO_FAULT, None)
+            return
+        call = Call(state, request)
+        fault = request.fault
+        if state.latency:
+            await asyncio.sleep(state.latency)
+        is_upload = request.operation == "upload"
+        if fault.stall_seconds and (fault.stall_after is None or is_upload):
+            await connection.stall(fault.stall_seconds)
+            if connection.lost.is_set():
+                return
+        reply = call.run()
+        if reply is None:
+            await connection.reset()
+        else:
+            await self._reply(reply, NO_FAULT if is_upload else fault, call.entry)
+
+    async def _reply(self, reply: Reply, fault: Fault, entry: LoggedRequest | None) -> None:
+        body = _damage(reply, fault)
+        headers = [
+            (name.encode(), _CONTROL.sub(" ", value).strip().encode(errors="replace"))
+            for name, value in reply.headers
+            if _HEADER_NAME.fullmatch(name)
+        ]
+        if not reply.chunked and reply.status not in (204, 304):
+            headers.append((b"content-length", b"%d" % body.size))
+        start = {"type": "http.response.start", "status": reply.status, "headers": headers}
+        await self._send(start)
+        if self._scope["method"] != "HEAD":
+            metered = entry if reply.is_object else None
+            stop = body.size if fault.break_after is None else _offset(fault.break_after, body)
+            pause = stop if fault.stall_after is None else min(fault.stall_after, stop)
+            await self._write(body.slice(0, pause), metered)
+            if pause < stop:
+                await self._connection.stall(fault.stall_seconds)
+                await self._write(body.slice(pause, stop), metered)
+            if stop < body.size:
+                await self._connection.close()
+                return
+        await self._send({"type": "http.response.body"})
+
+    async def _write(self, pieces: Sequence[Piece], metered: LoggedRequest | None) -> None:
+        rate = self._state.rate if metered else None
+        step = int(
+            min(rate / _WRITES_PER_SECOND + 1, _MAX_WRITE_BYTES) if rate else _MAX_WRITE_BYTES
+        )
+        self._connection.begin_transfer()
+        for part in _split(pieces, step):
+            if rate:
+                await self._connection.pace(len(part), rate)
+            if self._connection.lost.is_set():
+                return
+            if metered:
+                metered.bytes_sent += len(part)
+                self._traffic.counters.bytes_sent += len(part)
+            await self._send({"type": "http.response.body", "body": part, "more_body": True})
+            if len(part) == _MAX_WRITE_BYTES and not rate:
+                await asyncio.sleep(0)  # A fast reader must not starve the other connections.
+
+
+async def read_body(scope: Scope, receive: Receive, rate: float | None = None) -> Body:
+    """Read a request's body. Raises ConnectionError if the client leaves before its end."""
+    headers = dict(scope["headers"])
+    length = int(headers.get(b"content-length", 0))
+    if not length and b"transfer-encoding" not in headers:
+        return b""
+    too_large = ApiError(413, f"The emulator takes at most {MAX_BODY_BYTES >> 30} GiB a request")
+    if length > MAX_BODY_BYTES:
+        raise too_large
+    connection: Connection = scope["state"]["connection"]
+    connection.begin_transfer()
+    body, filled = _allocate(length), 0
+    while True:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ConnectionError
+        part = message["body"]
+        body[filled : filled + len(part)] = part
+        filled += len(part)
+        if filled > MAX_BODY_BYTES:
+            raise too_large
+        if rate:
+            await connection.pace(len(part), rate)
+        if not message["more_body"]:
+            return body
+
+
+def _allocate(length: int) -> bytearray | mmap.mmap:
+    if length < _MAPPED_BODY_BYTES:
+        return bytearray(length)
+    # Faulting in small pages costs more than receiving the data that fill them.
+    buffer = mmap.mmap(-1, length, flags=mmap.MAP_PRIVATE)
+    if advice := getattr(mmap, "MADV_HUGEPAGE", None):
+        with contextlib.suppress(OSError):
+            buffer.madvise(advice)
+    return buffer
+
+
+def _parse(scope: Scope) -> Request:
+    headers: dict[str, str] = {}
+    for raw_name, raw_value in scope["headers"]:
+        name, value = raw_name.decode("latin-1"), raw_value.decode(errors="replace")
+        headers[name] = f"{headers[name]},{value}" if name in headers else value
+    query = scope["query_string"].decode(errors="replace")
+    host = headers.get("host") or "{}:{}".format(*scope["server"])
+    return Request(
+        headers.get("x-http-method-override", scope["method"]),
+        scope["raw_path"].decode(),
+        dict(parse_qsl(query, keep_blank_values=True)),
+        headers,
+        f"{scope['scheme']}://{host}",
+    )
+
+
+def _damage(reply: Reply, fault: Fault) -> Content:
+    body = Content(reply.body)
+    if fault.corrupt and reply.is_object:
+        body = body.corrupted()
+    if fault.end_after is not None:
+        body = Content(body.slice(0, _offset(fault.end_after, body)))
+    if fault.long_body and body.size:
+        body = Content([*body.pieces(), _SURPLUS])
+    return body
+
+
+def _offset(at: int, body: Content) -> int:
+    return body.size // 2 if at == HALF else min(at, body.size)
+
+
+def _split(pieces: Sequence[Piece], step: int) -> Iterator[Piece]:
+    for piece in pieces:
+        for start in range(0, len(piece), step):
+            yield piece[start : start + step]

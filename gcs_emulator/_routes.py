@@ -1,0 +1,113 @@
+"""Which handler serves a request.
+
+Paths are matched before they are decoded: otherwise an object named `a/compose` would be taken
+for a call to compose `a`.
+"""
+
+import re
+from collections.abc import Callable
+from urllib.parse import unquote
+
+from gcs_emulator import _buckets, _listing, _objects, _reads, _uploads
+from gcs_emulator._http import ApiError, Reply, Request
+from gcs_emulator._state import State
+
+Handler = Callable[[State, Request], Reply]
+
+_BUCKET = r"/b/(?P<bucket>[^/]+)"
+_OBJECT = _BUCKET + r"/o/(?P<name>[^/]+)"
+_FOLDER = _BUCKET + r"/folders/(?P<name>[^/]+)"
+_TARGET = r"/b/(?P<to_bucket>[^/]+)/o/(?P<to_name>[^/]+)"
+
+# Methods, path below /storage/v1, operation, handler.
+_JSON_TABLE: list[tuple[str, str, str, Handler]] = [
+    ("GET HEAD", _BUCKET + r"/o/(?P<name>.+)", "stat", _reads.stat),
+    ("GET", _BUCKET + "/o/?", "list", _listing.list_json),
+    ("DELETE", _OBJECT, "delete", _objects.delete),
+    ("PATCH PUT", _OBJECT, "patch", _objects.patch),
+    ("POST", _OBJECT + "/compose", "compose", _objects.compose),
+    ("POST", _OBJECT + "/copyTo" + _TARGET, "copy", _objects.copy),
+    ("POST", _OBJECT + "/rewriteTo" + _TARGET, "rewrite", _objects.rewrite),
+    ("POST", _OBJECT + "/moveTo/o/(?P<to_name>[^/]+)", "move", _objects.move),
+    ("GET", "/b/?", "bucket_list", _buckets.list_all),
+    ("POST", "/b/?", "bucket_create", _buckets.create),
+    ("GET", _BUCKET + "/?", "bucket_get", _buckets.get),
+    ("PATCH PUT", _BUCKET + "/?", "bucket_patch", _buckets.patch),
+    ("DELETE", _BUCKET + "/?", "bucket_delete", _buckets.delete),
+    ("GET", _BUCKET + "/storageLayout", "layout", _buckets.layout),
+]
+_JSON_ROUTES = [
+    (methods.split(), re.compile("(?:/download)?/storage/v1" + path), operation, handler)
+    for methods, path, operation, handler in _JSON_TABLE
+]
+_UPLOAD_PATH = re.compile("(?:/resumable)?/upload/storage/v1" + _BUCKET + "/o/?")
+_XML_PATH = re.compile(r"/(?P<bucket>[^/]+)(?:/(?P<name>.*))?")
+
+UPLOAD_OPERATIONS = frozenset({"upload", "upload_start", "upload_status", "upload_cancel"})
+OPERATIONS = UPLOAD_OPERATIONS | {"download", "batch"} | {row[2] for row in _JSON_TABLE}
+
+
+def route(state: State, request: Request) -> Handler:
+    """Fill in the request's operation and names, and return its handler."""
+    request.operation, handler = _match(request)
+    if request.operation == "list":
+        request.name = request.query.get("prefix", "")
+    elif session := state.sessions.get(request.query.get("upload_id", "")):
+        request.name = session.start.name
+    return handler
+
+
+def _match(request: Request) -> tuple[str, Handler]:
+    if request.path.startswith(("/storage/v1/", "/download/storage/v1/")):
+        for methods, pattern, operation, handler in _JSON_ROUTES:
+            if request.method in methods and _bind(request, pattern):
+                if operation == "stat" and request.query.get("alt") == "media":
+                    return "download", _reads.download
+                return operation, handler
+    elif _bind(request, _UPLOAD_PATH):
+        if request.method in ("POST", "PUT") or "upload_id" in request.query:
+            return _match_upload(request, request.query.get("uploadType") == "resumable")
+    elif _bind(request, _XML_PATH):
+        request.xml = True
+        if found := _match_xml(request):
+            return found
+    raise ApiError(404, f"The emulator has no route for {request.method} {request.path}")
+
+
+def _match_upload(request: Request, resumable: bool) -> tuple[str, Handler]:
+    if "upload_id" not in request.query:
+        if resumable:
+            return "upload_start", _uploads.start_session
+        return "upload", _uploads.upload
+    if request.method == "DELETE":
+        return "upload_cancel", _uploads.cancel_session
+    is_query = request.headers.get("content-range", "").startswith("bytes */")
+    return "upload_status" if is_query else "upload", _uploads.continue_session
+
+
+def _match_xml(request: Request) -> tuple[str, Handler] | None:
+    method, headers = request.method, request.headers
+    if not request.name:
+        return ("list", _listing.list_xml) if method in ("GET", "HEAD") else None
+    resumable = method == "POST" and headers.get("x-goog-resumable") == "start"
+    if method == "PUT" and "x-goog-copy-source" in headers:
+        return "copy", _objects.copy_xml
+    if resumable or method == "PUT" or "upload_id" in request.query:
+        return _match_upload(request, resumable)
+    simple: dict[str, tuple[str, Handler]] = {
+        "GET": ("download", _reads.download),
+        "HEAD": ("stat", _reads.download),
+        "DELETE": ("delete", _objects.delete),
+    }
+    return simple.get(method)
+
+
+def _bind(request: Request, pattern: re.Pattern[str]) -> bool:
+    match = pattern.fullmatch(request.path)
+    if match:
+        for key, text in match.groupdict("").items():
+            try:
+                setattr(request, key, unquote(text, errors="strict"))
+            except UnicodeDecodeError:
+                raise ApiError(400, f"The name {text} is not UTF-8") from None
+    return match is not None

@@ -1,0 +1,205 @@
+"""Buckets and objects in memory.
+
+Only the event loop's thread touches them and no handler awaits, so every operation is atomic.
+"""
+
+import re
+import time
+from dataclasses import dataclass, field
+
+from sortedcontainers import SortedDict
+
+from gcs_emulator._content import Content
+from gcs_emulator._http import ApiError, Json
+
+# Appended to a prefix, sorts after every legal name that starts with that prefix.
+PAST_PREFIX = "\U0010ffff" * 257
+
+
+def now_micros() -> int:
+    return time.time_ns() // 1000
+
+
+@dataclass(slots=True)
+class StoredObject:
+    name: str
+    generation: int
+    """Also the time of creation, in microseconds."""
+    content: Content
+    fields: Json
+    """The resource's writable fields. Shared between objects: replace it, never change it."""
+    updated: int
+    metageneration: int = 1
+    has_md5: bool = True
+    components: int = 0
+    finalized: bool = True
+    listed_size: int | None = None
+    """The size in metadata, where it lags behind an unfinalised object's data."""
+    deleted: int | None = None
+
+
+@dataclass
+class Bucket:
+    name: str
+    fields: Json
+    created: int = field(default_factory=now_micros)
+    metageneration: int = 1
+    live: SortedDict[str, StoredObject] = field(default_factory=SortedDict)
+    noncurrent: SortedDict[tuple[str, int], StoredObject] = field(default_factory=SortedDict)
+    folders: SortedDict[str, int] = field(default_factory=SortedDict)
+    """Times of creation by name, which ends in a slash. Hierarchical buckets only."""
+
+    def enabled(self, feature: str) -> bool:
+        return bool(self.fields.get(feature, {}).get("enabled"))
+
+    @property
+    def hierarchical(self) -> bool:
+        return self.enabled("hierarchicalNamespace")
+
+    @property
+    def zonal(self) -> bool:
+        return self.fields.get("storageClass") == "RAPID"
+
+    @property
+    def requester_pays(self) -> bool:
+        return bool(self.fields.get("billing", {}).get("requesterPays"))
+
+    def find(self, name: str, generation: int | None = None) -> StoredObject | None:
+        live = self.live.get(name)
+        if generation is None or (live and live.generation == generation):
+            return live
+        return self.noncurrent.get((name, generation))
+
+    def get(self, name: str, generation: int | None = None) -> StoredObject:
+        found = self.find(name, generation)
+        if found is None:
+            raise ApiError(404, f"No such object: {self.name}/{name}")
+        return found
+
+
+class Store:
+    """All buckets. Every change ends in a `*_changed` call, which a subclass can persist."""
+
+    def __init__(self) -> None:
+        self.buckets: SortedDict[str, Bucket] = SortedDict()
+        self.revision = 0
+        """Grows with every change."""
+        self._last_generation = 0
+
+    def refresh(self, bucket: str = "", name: str = "") -> None:
+        """Take in changes made outside the server, before a request about this object."""
+
+    def bucket_changed(self, bucket: Bucket) -> None:
+        self.revision += 1
+
+    def object_changed(self, bucket: Bucket, stored: StoredObject) -> None:
+        self.revision += 1
+
+    def folder_changed(self, bucket: Bucket, name: str) -> None:
+        self.revision += 1
+
+    def clear(self) -> None:
+        self.buckets.clear()
+        self.revision += 1
+
+    def bucket(self, name: str) -> Bucket:
+        found = self.buckets.get(name)
+        if found is None:
+            raise ApiError(404, f"The specified bucket does not exist: {name}")
+        return found
+
+    def create_bucket(self, name: str, fields: Json) -> Bucket:
+        if not is_bucket_name(name):
+            raise ApiError(400, f"Invalid bucket name: {name!r}")
+        if name in self.buckets:
+            raise ApiError(409, f"The bucket {name} already exists")
+        bucket = self.buckets[name] = Bucket(name, fields)
+        self.bucket_changed(bucket)
+        return bucket
+
+    def delete_bucket(self, bucket: Bucket) -> None:
+        if bucket.live or bucket.noncurrent or bucket.folders:
+            raise ApiError(409, f"The bucket {bucket.name} is not empty")
+        del self.buckets[bucket.name]
+        self.bucket_changed(bucket)
+
+    def put(
+        self,
+        bucket: Bucket,
+        name: str,
+        content: Content,
+        fields: Json,
+        *,
+        has_md5: bool = True,
+        components: int = 0,
+        finalized: bool = True,
+    ) -> StoredObject:
+        """Make a new live generation."""
+        check_object_name(name)
+        if bucket.hierarchical:
+            self.make_folders(bucket, name)
+        if replaced := bucket.live.get(name):
+            self.retire(bucket, replaced)
+        generation = self._last_generation = max(self._last_generation + 1, now_micros())
+        stored = bucket.live[name] = StoredObject(
+            name,
+            generation,
+            content,
+            fields,
+            updated=generation,
+            has_md5=has_md5 and not bucket.zonal,
+            components=components,
+            finalized=finalized,
+        )
+        self.object_changed(bucket, stored)
+        return stored
+
+    def retire(self, bucket: Bucket, stored: StoredObject) -> None:
+        """Delete a live object, keeping it as a noncurrent version if the bucket does so."""
+        del bucket.live[stored.name]
+        if bucket.enabled("versioning"):
+            stored.deleted = now_micros()
+            bucket.noncurrent[stored.name, stored.generation] = stored
+        self.object_changed(bucket, stored)
+
+    def erase(self, bucket: Bucket, stored: StoredObject) -> None:
+        """Delete one generation for good."""
+        if stored.deleted is None:
+            del bucket.live[stored.name]
+        else:
+            del bucket.noncurrent[stored.name, stored.generation]
+        self.object_changed(bucket, stored)
+
+    def make_folders(self, bucket: Bucket, path: str) -> None:
+        """Make a folder of every prefix of `path` that ends in a slash."""
+        if path.count("/") > 50 or len(path.rpartition("/")[0].encode()) >= 512:
+            raise ApiError(400, "Folders are limited to 50 levels and 512 bytes")
+        for slash in re.finditer("/", path):
+            if (name := path[: slash.end()]) not in bucket.folders:
+                bucket.folders[name] = now_micros()
+                self.folder_changed(bucket, name)
+
+    def delete_folder(self, bucket: Bucket, name: str) -> None:
+        del bucket.folders[name]
+        self.folder_changed(bucket, name)
+
+
+def is_bucket_name(name: str) -> bool:
+    """As on GCS, except that names under three characters are allowed, for tests' sake."""
+    return bool(re.fullmatch(r"[a-z0-9]([a-z0-9._-]{0,220}[a-z0-9])?", name)) and all(
+        len(part) <= 63 for part in name.split(".")
+    )
+
+
+def is_object_name(name: str) -> bool:
+    return not (
+        name in ("", ".", "..")
+        or re.search("[\r\n\ud800-\udfff]", name)
+        or len(name.encode()) > 1024
+        or name.startswith(".well-known/acme-challenge/")
+    )
+
+
+def check_object_name(name: str) -> None:
+    if not is_object_name(name):
+        raise ApiError(400, f"Invalid object name: {name!r}")
