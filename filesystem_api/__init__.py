@@ -3,13 +3,14 @@
 from filesystem_api._crc32c import combine_crc32c
 from filesystem_api._files import MemoryRegion, RandomAccessFile, WritableFile
 from filesystem_api._filesystem import Filesystem
-from filesystem_api._registry import Registry, registry, split_url
+from filesystem_api._registry import Registration, Registry, registry, split_url
 from filesystem_api._status import (
     Code,
     DataLossError,
     ObjectChangedError,
     PluginError,
     StatusError,
+    UnknownSchemeError,
     code_of,
     exception_for,
 )
@@ -50,8 +51,10 @@ __all__ = [
     "RandomAccessFileOps",
     "Range",
     "ReadResult",
+    "Registration",
     "Registry",
     "StatusError",
+    "UnknownSchemeError",
     "WritableFile",
     "WritableFileOps",
     "WriteOptions",

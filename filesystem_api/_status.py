@@ -57,6 +57,10 @@ class PluginError(Exception):
     """A plugin was refused at registration."""
 
 
+class UnknownSchemeError(ValueError):
+    """No plugin serves a URL's scheme."""
+
+
 # Where two codes share an errno, the first is the one that errno stands for.
 _ERRNOS = {
     Code.CANCELLED: errno.ECANCELED,
