@@ -9,7 +9,7 @@ from gcs_emulator._state import State
 
 def authorize(state: State, request: Request) -> None:
     """Raise 400, 401 or 403 unless the request may go ahead."""
-    if "upload_id" in request.query:
+    if "upload_id" in request.query and request.operation.startswith("upload"):
         return  # A session's URL is its own credential.
     if not _is_signed(request) and state.roles:
         role = state.role(request)
@@ -20,11 +20,20 @@ def authorize(state: State, request: Request) -> None:
             raise ApiError(403, f"The caller does not have permission to {request.operation}")
         if role.denied_buckets & {request.bucket, request.to_bucket}:
             raise ApiError(403, "The caller does not have access to the bucket")
-    if not (request.query.get("userProject") or request.headers.get("x-goog-user-project")):
-        for name in (request.bucket, request.to_bucket):
-            if (bucket := state.store.buckets.get(name)) and bucket.requester_pays:
-                message = "Bucket is a requester pays bucket but no user project provided."
-                raise ApiError(400, message, reason="userProjectMissing")
+    _check_billing(state, request)
+
+
+def _check_billing(state: State, request: Request) -> None:
+    if project := request.query.get("userProject") or request.headers.get("x-goog-user-project"):
+        if project in state.switches.denied_projects:
+            raise ApiError(403, f"The caller lacks serviceusage.services.use on {project}")
+        return
+    for name in (request.bucket, request.to_bucket):
+        if (bucket := state.store.buckets.get(name)) and bucket.requester_pays:
+            message = "Bucket is a requester pays bucket but no user project provided."
+            status = 400 if "authorization" in request.headers or _is_signed(request) else 401
+            reason = "userProjectMissing"
+            raise ApiError(status, message, reason=reason, xml_code="UserProjectMissing")
 
 
 def _is_signed(request: Request) -> bool:
@@ -41,5 +50,5 @@ def _is_signed(request: Request) -> bool:
     except (KeyError, ValueError):
         raise ApiError(400, "The signed URL has no valid expiry") from None
     if expires < time.time():
-        raise ApiError(400, "The signed URL has expired", reason="expiredToken")
+        raise ApiError(400, "The signed URL has expired", xml_code="ExpiredToken")
     return True

@@ -4,6 +4,7 @@ Each is a coroutine, so that it runs on the event loop's thread, as the store re
 """
 
 import json
+from collections.abc import AsyncIterator
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -24,25 +25,25 @@ from gcs_emulator._switches import Switches
 router = APIRouter(prefix="/_emulator")
 
 
-async def _state(request: Request) -> State:
+async def _state(request: Request) -> AsyncIterator[State]:
     state: State = request.app.state.emulator
-    state.store.refresh(
-        request.query_params.get("bucket", ""), request.query_params.get("name", "")
-    )
-    return state
+    query = request.query_params
+    with state.store.transaction():
+        state.store.refresh(query.get("bucket", ""), query.get("name", ""))
+        yield state
 
 
 async def _origin(request: Request) -> str:
     return str(request.base_url).rstrip("/")
 
 
-CurrentState = Annotated[State, Depends(_state)]
+CurrentState = Annotated[State, Depends(_state, scope="function")]
 Origin = Annotated[str, Depends(_origin)]
 
 
 class Shape(BaseModel):
-    latency: float = Field(default=0.0, ge=0)
-    rate: float | None = Field(default=None, gt=0)
+    latency: float = Field(default=0.0, ge=0, allow_inf_nan=False)
+    rate: float | None = Field(default=None, gt=0, allow_inf_nan=False)
 
 
 class Injection(BaseModel):
@@ -142,6 +143,7 @@ async def delete(state: CurrentState, bucket: str, name: str) -> None:
 
 @router.get("/names")
 async def names(state: CurrentState, bucket: str) -> Response:
+    state.store.refresh(bucket, below=True)
     return _json(list(state.store.bucket(bucket).live))
 
 

@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from gcs_emulator._conditions import precondition_failed
+from gcs_emulator._conditions import check_metageneration
 from gcs_emulator._http import ApiError, Json, Reply, Request, parse_integer
 from gcs_emulator._resources import bucket_resource, merge_patch, resource_reply, writable
 from gcs_emulator._state import State
@@ -73,6 +73,7 @@ def delete(state: State, request: Request) -> Reply:
 
 
 def list_all(state: State, request: Request) -> Reply:
+    state.store.refresh("")
     buckets, prefix = state.store.buckets, request.query.get("prefix", "")
     limit = state.page_limit(request.integer("maxResults"))
     following = buckets.irange(request.query.get("pageToken", ""))
@@ -102,10 +103,3 @@ def _addressed(state: State, request: Request) -> Bucket:
     bucket = state.store.bucket(request.bucket)
     check_metageneration(request, bucket.metageneration)
     return bucket
-
-
-def check_metageneration(request: Request, actual: int, parameter: str = "if") -> None:
-    if request.integer(f"{parameter}MetagenerationMatch") not in (None, actual):
-        raise precondition_failed()
-    if request.integer(f"{parameter}MetagenerationNotMatch") == actual:
-        raise ApiError(304, "Not modified")

@@ -78,9 +78,12 @@ class Call:
         if fault.redirect:
             location = request.url(**{_REDIRECTED: "1"})
             raise ApiError(307, "Temporary redirect", headers=[("location", location)], plain=True)
-        self._state.store.refresh(request.bucket, request.name)
+        paging = request.query.keys() & {"pageToken", "continuation-token", "marker"}
+        below = request.operation == "list" and not paging
+        self._state.store.refresh(request.bucket, request.name, below=below)
         if fault.overwrite or fault.remove:
-            self._interfere()
+            with self._state.store.transaction():
+                self._interfere()
         is_upload = request.operation == "upload"
         if is_upload and fault.corrupt:
             request.data = b"".join(Content([request.data]).corrupted().pieces())
@@ -99,11 +102,15 @@ class Call:
         token = request.headers.get("x-goog-gcs-idempotency-token")
         replayable = request.operation in _REPLAYED and "upload_id" not in request.query
         if not (token and replayable and state.switches.replay_idempotent):
-            return self._handler(state, request)
+            return self._handle()
         key = (token, request.method, request.url(), request.name)
         if (reply := state.replies.get(key)) is None:
-            reply = state.replies[key] = self._handler(state, request)
+            reply = state.replies[key] = self._handle()
         return replace(reply)
+
+    def _handle(self) -> Reply:
+        with self._state.store.transaction():
+            return self._handler(self._state, self._request)
 
     def _interfere(self) -> None:
         """Act as another client that gets to the object first."""

@@ -23,6 +23,13 @@ def check_preconditions(
             raise ApiError(304, "Not modified")
 
 
+def check_metageneration(request: Request, actual: int, parameter: str = "if") -> None:
+    if request.integer(f"{parameter}MetagenerationMatch") not in (None, actual):
+        raise precondition_failed()
+    if request.integer(f"{parameter}MetagenerationNotMatch") == actual:
+        raise ApiError(304, "Not modified")
+
+
 def check_etag(request: Request, etag: str) -> None:
     def listed(header: str) -> bool:
         tags = {tag.strip(' "') for tag in request.headers[header].split(",")}

@@ -4,11 +4,15 @@ import base64
 import hashlib
 import mmap
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 
 from fastcrc import crc32
 
 from gcs_emulator._http import ApiError, Piece
+
+_MAX_JOINED_BYTES = 64 << 30
+_SMALL_PIECE_BYTES = 256 << 10
 
 
 class Content:
@@ -21,6 +25,18 @@ class Content:
         self._crc32c: str | None = None
         self._md5: str | None = None
         self.size = sum(map(len, self._pieces))
+
+    @staticmethod
+    def joined(sources: Sequence["Content"]) -> "Content":
+        """The sources end to end. Small pieces are merged, or appends would pile them up."""
+        if sum(source.size for source in sources) > _MAX_JOINED_BYTES:
+            raise ApiError(400, f"The emulator assembles at most {_MAX_JOINED_BYTES >> 30} GiB")
+        given = (piece for source in sources for piece in source.pieces())
+        pieces: list[Piece] = []
+        for small, run in groupby(given, lambda piece: len(piece) < _SMALL_PIECE_BYTES):
+            members = list(run)
+            pieces += [b"".join(members)] if small else members
+        return Content(pieces)
 
     def pieces(self) -> Sequence[Piece]:
         return self._pieces
@@ -36,6 +52,14 @@ class Content:
             start -= len(piece)
             stop -= len(piece)
         return views
+
+    def write_to(self, path: Path) -> "FileContent":
+        """Copy the bytes to a new file, keeping the checksums already known."""
+        with path.open("xb") as file:
+            file.writelines(self.pieces())
+        copy = FileContent(path, self.size)
+        copy._crc32c, copy._md5 = self._crc32c, self._md5
+        return copy
 
     def corrupted(self) -> "Content":
         """A copy with the middle byte inverted."""

@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl
 
 from starlette.types import Receive, Scope, Send
 
+from gcs_emulator import _batch
 from gcs_emulator._call import Call
 from gcs_emulator._connection import Connection
 from gcs_emulator._content import Content
@@ -26,6 +27,7 @@ _MAPPED_BODY_BYTES = 4 << 20
 _WRITES_PER_SECOND = 100
 _SURPLUS = b"\xee" * 1024
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_BUCKET_HOST = re.compile(r"(.+)\.(storage\.googleapis\.com(?::\d+)?)")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
@@ -61,7 +63,9 @@ class Exchange:
         except ApiError as error:
             await self._reply(error_reply(error, xml=False, plain=False), NO_FAULT, None)
             return
-        call = Call(state, request)
+        if request.method == "POST" and request.path == _batch.PATH:
+            request.operation = "batch"
+        call = Call(state, request, _batch.serve if request.operation == "batch" else None)
         fault = request.fault
         if state.latency:
             await asyncio.sleep(state.latency)
@@ -164,9 +168,12 @@ def _parse(scope: Scope) -> Request:
         headers[name] = f"{headers[name]},{value}" if name in headers else value
     query = scope["query_string"].decode(errors="replace")
     host = headers.get("host") or "{}:{}".format(*scope["server"])
+    path = scope["raw_path"].decode(errors="replace")
+    if bucket := _BUCKET_HOST.fullmatch(host):
+        path, host = f"/{bucket[1]}{path}", bucket[2]
     return Request(
-        headers.get("x-http-method-override", scope["method"]),
-        scope["raw_path"].decode(),
+        headers.get("x-http-method-override") or scope["method"],
+        path,
         dict(parse_qsl(query, keep_blank_values=True)),
         headers,
         f"{scope['scheme']}://{host}",

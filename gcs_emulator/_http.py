@@ -44,12 +44,14 @@ class ApiError(Exception):
         message: str,
         *,
         reason: str | None = None,
+        xml_code: str | None = None,
         headers: Sequence[tuple[str, str]] = (),
         plain: bool = False,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.reason = reason
+        self.xml_code = xml_code
         self.headers = headers
         self.plain = plain
 
@@ -126,8 +128,9 @@ def xml_elements(values: Mapping[str, object]) -> str:
     return "".join(f"<{tag}>{escape(str(value))}</{tag}>" for tag, value in values.items())
 
 
-def xml_reply(root: str, inner: str, status: int = 200) -> Reply:
-    text = f"<?xml version='1.0' encoding='UTF-8'?><{root}>{inner}</{root}>"
+def xml_reply(root: str, inner: str, status: int = 200, *, namespaced: bool = False) -> Reply:
+    namespace = " xmlns='http://s3.amazonaws.com/doc/2006-03-01/'" if namespaced else ""
+    text = f"<?xml version='1.0' encoding='UTF-8'?><{root}{namespace}>{inner}</{root}>"
     return Reply(status, [XML_TYPE], [text.encode()])
 
 
@@ -139,7 +142,7 @@ def error_reply(error: ApiError, *, xml: bool, plain: bool) -> Reply:
     elif plain or error.plain or status in (502, 504):
         reply = Reply(status, [("content-type", "text/plain; charset=UTF-8")], [message.encode()])
     elif xml:
-        code = error.reason[0].upper() + error.reason[1:] if error.reason else code
+        code = error.xml_code or code
         reply = xml_reply("Error", xml_elements({"Code": code, "Message": message}), status)
     else:
         detail = {"domain": "global", "reason": error.reason or reason, "message": message}

@@ -19,7 +19,8 @@ def split_parts(content_type: str, body: Body) -> list[tuple[dict[str, str], mem
     if not declared:
         raise ApiError(400, "The Content-Type has no multipart boundary")
     marker = b"--" + declared[1].encode()
-    view, parts = memoryview(body), []
+    view = memoryview(body)
+    parts: list[tuple[dict[str, str], memoryview]] = []
     position = body.find(marker, 0)
     while position >= 0:
         position += len(marker)

@@ -1,7 +1,6 @@
 """Operations on stored objects: delete, patch, compose, copy, rewrite and move."""
 
 import secrets
-from urllib.parse import unquote
 
 from gcs_emulator._conditions import check_preconditions, precondition_failed
 from gcs_emulator._content import Content
@@ -66,7 +65,7 @@ def compose(state: State, request: Request) -> Reply:
         raise ApiError(400, f"Compose takes 1 to {_MAX_SOURCES} source objects")
     if not isinstance(destination, dict):
         raise ApiError(400, "The destination must be an object resource")
-    sources = [_compose_source(bucket, entry) for entry in listed]
+    sources = [_compose_source(state, bucket, entry) for entry in listed]
     if len({storage_class(bucket, source) for source in sources}) > 1:
         raise ApiError(400, "The source objects must share a storage class")
     doomed = sources if document.get("deleteSourceObjects") else []
@@ -74,7 +73,7 @@ def compose(state: State, request: Request) -> Reply:
         raise ApiError(403, "The caller may not delete the source objects")
     for source in doomed:
         check_removable(bucket, source)
-    content = Content(piece for source in sources for piece in source.content.pieces())
+    content = Content.joined([source.content for source in sources])
     stored = publish(
         state,
         request,
@@ -91,12 +90,16 @@ def compose(state: State, request: Request) -> Reply:
     return written_reply(state, request, bucket, stored)
 
 
-def _compose_source(bucket: Bucket, entry: object) -> StoredObject:
+def _compose_source(state: State, bucket: Bucket, entry: object) -> StoredObject:
     if not isinstance(entry, dict) or not isinstance(entry.get("name"), str):
         raise ApiError(400, "Each source object needs a name", reason="required")
+    state.store.refresh(bucket.name, entry["name"])
     pinned = entry.get("generation")
     source = bucket.get(entry["name"], parse_integer(pinned, "generation") if pinned else None)
-    wanted = (entry.get("objectPreconditions") or {}).get("ifGenerationMatch")
+    conditions = entry.get("objectPreconditions") or {}
+    if not isinstance(conditions, dict):
+        raise ApiError(400, f"Invalid value for objectPreconditions: {conditions!r}")
+    wanted = conditions.get("ifGenerationMatch")
     if wanted is not None and parse_integer(wanted, "ifGenerationMatch") != source.generation:
         raise precondition_failed()
     return source
@@ -108,9 +111,6 @@ def copy(state: State, request: Request) -> Reply:
 
 
 def copy_xml(state: State, request: Request) -> Reply:
-    origin = unquote(request.headers["x-goog-copy-source"]).removeprefix("/")
-    request.to_bucket, request.to_name = request.bucket, request.name
-    request.bucket, _, request.name = origin.partition("/")
     stored = _copy(state, request, _source(state, request), {})
     values = {"LastModified": timestamp(stored.updated), "ETag": xml_etag(stored)}
     return xml_reply("CopyObjectResult", xml_elements(values))

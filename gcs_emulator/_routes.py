@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from urllib.parse import unquote
 
-from gcs_emulator import _buckets, _listing, _objects, _reads, _uploads
+from gcs_emulator import _buckets, _folders, _listing, _objects, _reads, _uploads, _xml_multipart
 from gcs_emulator._http import ApiError, Reply, Request
 from gcs_emulator._state import State
 
@@ -35,6 +35,13 @@ _JSON_TABLE: list[tuple[str, str, str, Handler]] = [
     ("PATCH PUT", _BUCKET + "/?", "bucket_patch", _buckets.patch),
     ("DELETE", _BUCKET + "/?", "bucket_delete", _buckets.delete),
     ("GET", _BUCKET + "/storageLayout", "layout", _buckets.layout),
+    ("POST", _BUCKET + "/folders/?", "folder_create", _folders.create),
+    ("GET", _BUCKET + "/folders/?", "folder_list", _folders.list_all),
+    ("GET", _FOLDER, "folder_get", _folders.get),
+    ("DELETE", _FOLDER, "folder_delete", _folders.delete),
+    ("POST", _FOLDER + "/deleteRecursive", "folder_delete_recursive", _folders.delete_recursive),
+    ("POST", _FOLDER + "/renameTo/folders/(?P<to_name>[^/]+)", "folder_rename", _folders.rename),
+    ("GET", _BUCKET + "/operations/(?P<name>[^/]+)", "operation_get", _folders.poll),
 ]
 _JSON_ROUTES = [
     (methods.split(), re.compile("(?:/download)?/storage/v1" + path), operation, handler)
@@ -42,8 +49,20 @@ _JSON_ROUTES = [
 ]
 _UPLOAD_PATH = re.compile("(?:/resumable)?/upload/storage/v1" + _BUCKET + "/o/?")
 _XML_PATH = re.compile(r"/(?P<bucket>[^/]+)(?:/(?P<name>.*))?")
+_XML_OBJECT: dict[str, tuple[str, Handler]] = {
+    "GET": ("download", _reads.download),
+    "HEAD": ("stat", _reads.download),
+    "DELETE": ("delete", _objects.delete),
+}
+_XML_MULTIPART: dict[str, tuple[str, Handler]] = {
+    "PUT": ("upload", _xml_multipart.put_part),
+    "POST": ("upload_complete", _xml_multipart.complete),
+    "DELETE": ("upload_cancel", _xml_multipart.abort),
+}
 
-UPLOAD_OPERATIONS = frozenset({"upload", "upload_start", "upload_status", "upload_cancel"})
+UPLOAD_OPERATIONS = frozenset(
+    {"upload", "upload_start", "upload_status", "upload_cancel", "upload_complete"}
+)
 OPERATIONS = UPLOAD_OPERATIONS | {"download", "batch"} | {row[2] for row in _JSON_TABLE}
 
 
@@ -52,6 +71,8 @@ def route(state: State, request: Request) -> Handler:
     request.operation, handler = _match(request)
     if request.operation == "list":
         request.name = request.query.get("prefix", "")
+    elif request.operation == "folder_create":
+        request.name = str(request.json().get("name", ""))
     elif session := state.sessions.get(request.query.get("upload_id", "")):
         request.name = session.start.name
     return handler
@@ -91,15 +112,17 @@ def _match_xml(request: Request) -> tuple[str, Handler] | None:
         return ("list", _listing.list_xml) if method in ("GET", "HEAD") else None
     resumable = method == "POST" and headers.get("x-goog-resumable") == "start"
     if method == "PUT" and "x-goog-copy-source" in headers:
+        source = unquote(headers["x-goog-copy-source"]).removeprefix("/")
+        request.to_bucket, request.to_name = request.bucket, request.name
+        request.bucket, _, request.name = source.partition("/")
         return "copy", _objects.copy_xml
+    if method == "POST" and "uploads" in request.query:
+        return "upload_start", _xml_multipart.start
+    if "uploadId" in request.query:
+        return _XML_MULTIPART.get(method)
     if resumable or method == "PUT" or "upload_id" in request.query:
         return _match_upload(request, resumable)
-    simple: dict[str, tuple[str, Handler]] = {
-        "GET": ("download", _reads.download),
-        "HEAD": ("stat", _reads.download),
-        "DELETE": ("delete", _objects.delete),
-    }
-    return simple.get(method)
+    return _XML_OBJECT.get(method)
 
 
 def _bind(request: Request, pattern: re.Pattern[str]) -> bool:

@@ -6,13 +6,15 @@ import socket
 import sys
 import threading
 import time
+from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gcs_emulator import _admin
+from gcs_emulator import _admin, _retry_tests
 from gcs_emulator._connection import Protocol
+from gcs_emulator._disk import DiskStore
 from gcs_emulator._gateway import Exchange
 from gcs_emulator._http import ApiError, Json
 from gcs_emulator._state import State
@@ -23,6 +25,7 @@ def create_app(state: State) -> ASGIApp:
     control = FastAPI(openapi_url=None)
     control.state.emulator = state
     control.include_router(_admin.router)
+    control.include_router(_retry_tests.router)
     control.add_exception_handler(ApiError, _admin.report_error)
     control.add_exception_handler(ValueError, _admin.report_error)
 
@@ -44,7 +47,7 @@ def _exit_with(parent: int) -> None:
 
 def _configure(options: Json) -> uvicorn.Config:
     shape = _admin.Shape(latency=options["latency"], rate=options["rate"])
-    store = Store()
+    store = DiskStore(Path(options["root"])) if options["root"] else Store()
     certfile, keyfile = options["tls"] or (None, None)
     config = uvicorn.Config(
         create_app(State(store, shape.latency, shape.rate)),

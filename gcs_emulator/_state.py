@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from cachetools import LRUCache, TTLCache
 
+from gcs_emulator._content import Content
 from gcs_emulator._faults import Rule
 from gcs_emulator._http import Json, Piece, Reply, Request
 from gcs_emulator._records import Counters, LoggedRequest
@@ -63,11 +64,11 @@ class State:
         self.rules: list[Rule] = []
         self.retry_tests: dict[str, dict[str, Rule]] = {}
         self.roles: dict[str, Role] = {}
-        self.sessions = TTLCache[str, Session](100_000, _WEEK_SECONDS)
-        self.multipart = LRUCache[str, tuple[Request, dict[int, memoryview]]](100_000)
-        self.rewrites = TTLCache[str, tuple[object, int, Json]](100_000, _WEEK_SECONDS)
-        self.operations = LRUCache[str, tuple[Json, int]](100_000)
-        self.replies = TTLCache[tuple[str, ...], Reply](100_000, 60)
+        self.sessions: TTLCache[str, Session] = TTLCache(100_000, _WEEK_SECONDS)
+        self.multipart = LRUCache[str, tuple[Request, dict[int, Content]]](100_000)
+        self.rewrites: TTLCache[str, tuple[object, int, Json]] = TTLCache(100_000, _WEEK_SECONDS)
+        self.operations = LRUCache[tuple[str, str], tuple[Json, int]](100_000)
+        self.replies: TTLCache[tuple[str, ...], Reply] = TTLCache(100_000, 60)
         self.pages = LRUCache[object, Reply](_PAGE_CACHE_BYTES, lambda page: len(page.body[0]))
 
     def role(self, request: Request) -> Role | None:

@@ -5,6 +5,7 @@ Only the event loop's thread touches them and no handler awaits, so every operat
 
 import re
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 from sortedcontainers import SortedDict
@@ -86,8 +87,13 @@ class Store:
         """Grows with every change."""
         self._last_generation = 0
 
-    def refresh(self, bucket: str = "", name: str = "") -> None:
-        """Take in changes made outside the server, before a request about this object."""
+    def refresh(self, bucket: str, name: str = "", *, below: bool = False) -> None:
+        """Take in changes made outside the server: to one object, to all that are `below` the
+        prefix `name`, or, if `bucket` is empty, to the list of buckets."""
+
+    def transaction(self) -> AbstractContextManager[None]:
+        """Encloses one request's changes. Raises ApiError if they cannot be kept."""
+        return nullcontext()
 
     def bucket_changed(self, bucket: Bucket) -> None:
         self.revision += 1
@@ -103,14 +109,18 @@ class Store:
         self.revision += 1
 
     def bucket(self, name: str) -> Bucket:
+        if name not in self.buckets:
+            self.refresh(name)
         found = self.buckets.get(name)
         if found is None:
-            raise ApiError(404, f"The specified bucket does not exist: {name}")
+            message = f"The specified bucket does not exist: {name}"
+            raise ApiError(404, message, xml_code="NoSuchBucket")
         return found
 
     def create_bucket(self, name: str, fields: Json) -> Bucket:
         if not is_bucket_name(name):
             raise ApiError(400, f"Invalid bucket name: {name!r}")
+        self.refresh(name)
         if name in self.buckets:
             raise ApiError(409, f"The bucket {name} already exists")
         bucket = self.buckets[name] = Bucket(name, fields)
@@ -118,6 +128,7 @@ class Store:
         return bucket
 
     def delete_bucket(self, bucket: Bucket) -> None:
+        self.refresh(bucket.name, below=True)
         if bucket.live or bucket.noncurrent or bucket.folders:
             raise ApiError(409, f"The bucket {bucket.name} is not empty")
         del self.buckets[bucket.name]
@@ -136,6 +147,7 @@ class Store:
     ) -> StoredObject:
         """Make a new live generation."""
         check_object_name(name)
+        self.refresh(bucket.name, name)
         if bucket.hierarchical:
             self.make_folders(bucket, name)
         if replaced := bucket.live.get(name):
@@ -172,8 +184,7 @@ class Store:
 
     def make_folders(self, bucket: Bucket, path: str) -> None:
         """Make a folder of every prefix of `path` that ends in a slash."""
-        if path.count("/") > 50 or len(path.rpartition("/")[0].encode()) >= 512:
-            raise ApiError(400, "Folders are limited to 50 levels and 512 bytes")
+        check_hierarchical_name(path)
         for slash in re.finditer("/", path):
             if (name := path[: slash.end()]) not in bucket.folders:
                 bucket.folders[name] = now_micros()
@@ -203,3 +214,9 @@ def is_object_name(name: str) -> bool:
 def check_object_name(name: str) -> None:
     if not is_object_name(name):
         raise ApiError(400, f"Invalid object name: {name!r}")
+
+
+def check_hierarchical_name(path: str) -> None:
+    folder, _, base = path.encode().rpartition(b"/")
+    if path.count("/") > 50 or len(folder) >= 512 or len(base) > 512:
+        raise ApiError(400, "The limits are 50 levels, and 512 bytes each for folder and base name")

@@ -29,3 +29,4 @@ class Switches(BaseModel):
     rewrite_bytes_per_call: int | None = Field(default=None, ge=1)
     rename_polls: int = Field(default=0, ge=0)
     mark_unfinalized: bool = True
+    denied_projects: tuple[str, ...] = ()

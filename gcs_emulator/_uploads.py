@@ -68,7 +68,7 @@ def check_hashes(request: Request, document: Json, content: Content) -> None:
     for kind, claimed in claims:
         if claimed and claimed != (actual := content.md5() if kind == "md5" else content.crc32c()):
             message = f"Provided {kind} {claimed!r} doesn't match calculated {kind} {actual!r}"
-            raise ApiError(400, message, reason="badDigest" if request.xml else None)
+            raise ApiError(400, message, xml_code="BadDigest")
 
 
 def _finish(state: State, start: Request, last: Request, document: Json, content: Content) -> Reply:
@@ -130,13 +130,14 @@ def continue_session(state: State, request: Request) -> Reply:
     if total == session.size and request.fault.upload_cut(first or 0, len(request.data)) is None:
         try:
             content = Content(session.pieces)
-            session.result = _finish(state, session.start, request, session.document, content)
+            with state.store.transaction():  # Success is remembered only once it is saved.
+                result = _finish(state, session.start, request, session.document, content)
         except ApiError as error:
             if error.status == 400:
                 session.end()
             raise
-        session.pieces = []
-        return replace(session.result)
+        session.result, session.pieces = result, []
+        return replace(result)
     headers = [("range", f"bytes=0-{session.size - 1}")] if session.size else []
     if request.headers.get("x-guploader-no-308") == "yes":
         return Reply(200, [*headers, ("x-http-status-code-override", "308")])

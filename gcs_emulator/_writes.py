@@ -44,6 +44,7 @@ def publish(
     fields = object_fields(document)
     if key := request.query.get("kmsKeyName", request.query.get("destinationKmsKeyName")):
         fields["kmsKeyName"] = key
+    state.store.refresh(bucket.name, name)
     replaced = bucket.find(name)
     check_preconditions(request, replaced)
     if replaced:
