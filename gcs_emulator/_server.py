@@ -1,5 +1,6 @@
 """The server's process. `Emulator` runs this module and hands it a listening socket."""
 
+import gc
 import json
 import os
 import socket
@@ -76,6 +77,8 @@ def main() -> None:
     except (OSError, ValueError) as error:
         print(" ".join(str(error).split()), flush=True)
         sys.exit(1)
+    # One listing page makes thousands of containers, and each collection walks the whole store.
+    gc.set_threshold(50_000)
     print("ready", flush=True)
     uvicorn.Server(config).run([socket.socket(fileno=options["listener"])])
 
