@@ -1,0 +1,122 @@
+"""The server's process: a thread for each connection, steered by `control.Server`."""
+
+import contextlib
+import gc
+import json
+import pickle
+import socket
+import sys
+import threading
+from urllib.parse import unquote
+
+from benchmarks.server import reads
+from benchmarks.server.catalog import BUCKET, Catalog
+from benchmarks.server.wire import Connection, HttpError, Network, Request
+from benchmarks.server.writes import Writes
+
+_BUCKET_RESOURCE = json.dumps(
+    {
+        "kind": "storage#bucket",
+        "id": BUCKET,
+        "name": BUCKET,
+        "location": "US-CENTRAL1",
+        "locationType": "region",
+        "storageClass": "STANDARD",
+        "softDeletePolicy": {"retentionDurationSeconds": "0"},
+    }
+)
+
+
+class _Service:
+    def __init__(self, catalog: Catalog, network: Network) -> None:
+        self._catalog = catalog
+        self._network = network
+        self._writes = Writes(catalog)
+
+    def accept(self, listener: socket.socket) -> None:
+        while True:
+            sock, _ = listener.accept()
+            threading.Thread(target=self._serve, args=(sock,), daemon=True).start()
+
+    def _serve(self, sock: socket.socket) -> None:
+        with (
+            contextlib.suppress(ConnectionError),
+            contextlib.closing(Connection(sock, self._network)) as connection,
+        ):
+            while request := connection.next_request():
+                try:
+                    self._route(connection, request)
+                except HttpError as error:
+                    body = json.dumps({"error": {"code": error.status, "message": str(error)}})
+                    body = "" if request.method == "HEAD" else body
+                    connection.reply_json(body, error.status, error.headers)
+
+    def _route(self, connection: Connection, request: Request) -> None:
+        catalog = self._catalog
+        api, is_json, rest = request.path.partition(f"/storage/v1/b/{BUCKET}")
+        segments = [unquote(segment) for segment in rest.split("/") if segment]
+        match request.method, api if is_json else None, segments:
+            case "GET", "" | "/download", ["o", name] if request.query.get("alt") == "media":
+                reads.download(connection, request, reads.find(catalog, name, request))
+            case "GET" | "HEAD", None, _ if request.path.startswith(f"/{BUCKET}/"):
+                name = unquote(request.path.removeprefix(f"/{BUCKET}/"))
+                reads.download(connection, request, reads.find(catalog, name, request))
+            case "GET", "", ["o", name]:
+                connection.reply_json(catalog.resource(name, reads.find(catalog, name, request)))
+            case "GET", "", ["o"] if "matchGlob" not in request.query:
+                connection.reply_json(catalog.page(request.query))
+            case "GET", "", [] | ["storageLayout"]:
+                connection.reply_json(_BUCKET_RESOURCE)
+            case "GET", "", ["iam", "testPermissions"]:
+                verbs = ("create", "delete", "get", "list", "update")
+                granted = [f"storage.objects.{verb}" for verb in verbs]
+                connection.reply_json(json.dumps({"permissions": granted}))
+            case _, "/upload", ["o"]:
+                self._writes.upload(connection, request)
+            case "POST", "", ["o", name, "compose"]:
+                self._writes.compose(connection, request, name)
+            case "POST", "", ["o", name, "moveTo" | "rewriteTo" | "copyTo" as verb, *_, "o", to]:
+                self._writes.copy(connection, request, name, verb, to)
+            case "DELETE", "", ["o", name]:
+                reads.find(catalog, name, request)
+                catalog.delete(name)
+                connection.reply(204)
+            case "POST", None, _ if request.path.startswith("/batch/"):
+                self._writes.batch(connection)
+            case _:
+                message = f"The benchmark server lacks {request.method} {request.path}"
+                print(message, request.query, file=sys.stderr)
+                raise HttpError(400, message)
+
+
+def main() -> None:
+    """Take the objects from standard input, then commands until it closes."""
+
+    def answer(value: object) -> None:
+        pickle.dump(value, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+    listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    catalog = Catalog(url, *pickle.load(sys.stdin.buffer))
+    gc.freeze()
+    network = Network()
+    threading.Thread(
+        target=_Service(catalog, network).accept, args=(listener,), daemon=True
+    ).start()
+    answer(url)
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            match pickle.load(sys.stdin.buffer):
+                case "shape", profile:
+                    network.profile = profile
+                case "delete_uploads", _:
+                    catalog.delete_uploads()
+                case "take_counters", _:
+                    answer(network.take_counters())
+                    continue
+            answer(None)
+
+
+if __name__ == "__main__":
+    main()
