@@ -22,6 +22,7 @@ from filesystem_api._tables import (
     Plugin,
     RandomAccessFileOps,
     WritableFileOps,
+    get_include,
 )
 from filesystem_api._types import (
     Capability,
@@ -61,6 +62,7 @@ __all__ = [
     "code_of",
     "combine_crc32c",
     "exception_for",
+    "get_include",
     "registry",
     "split_url",
 ]

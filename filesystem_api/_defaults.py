@@ -64,7 +64,12 @@ def delete_files(fs: "Filesystem", paths: Sequence[str]) -> list[Exception | Non
 
 
 def delete_recursively(fs: "Filesystem", path: str) -> None:
-    if not fs.stat(path).is_directory:
+    if Capability.REAL_DIRECTORIES in fs.capabilities:
+        # Not decided by `stat`, which would take a link to a directory for that directory.
+        with contextlib.suppress(IsADirectoryError):
+            fs.delete_file(path)
+            return
+    elif not fs.stat(path).is_directory:
         fs.delete_file(path)
         return
     files, directories = _tree(fs, path.rstrip("/"))

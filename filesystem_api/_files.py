@@ -1,5 +1,6 @@
 """The host's side of the three file tables: handles become objects, statuses exceptions."""
 
+import os
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Self
@@ -78,11 +79,16 @@ class RandomAccessFile:
 
 
 class WritableFile:
-    """A file open for writing. Any failure aborts it, and a `with` block publishes or aborts it."""
+    """A file open for writing. Any failure aborts it, and a `with` block publishes or aborts it.
+
+    Only the process that opened it can do either: in a forked child, writing and `close` are
+    refused and `abort` just lets go.
+    """
 
     def __init__(self, ops: WritableFileOps, handle: Handle, url: str) -> None:
         self.url = url
         self.closed = False
+        self._pid = os.getpid()
         self._ops = ops
         self._handle = handle
 
@@ -104,6 +110,8 @@ class WritableFile:
         """Drop what was written. Does nothing if the file is already published or aborted."""
         if not self.closed:
             self.closed = True
+            if self._pid != os.getpid():
+                return
             try:
                 call(self._ops.abort, "abort", self.url, self._handle)
             finally:
@@ -123,6 +131,9 @@ class WritableFile:
     def _call(self, op: Callable[..., None] | None, name: str, *arguments: object) -> None:
         if self.closed:
             raise ValueError(f"write to closed file {self.url!r}")
+        if self._pid != os.getpid():
+            message = "the file was opened for writing by another process, before a fork"
+            raise exception_for(Code.FAILED_PRECONDITION, message, self.url)
         try:
             call(op, name, self.url, self._handle, *arguments)
         except BaseException as error:

@@ -13,6 +13,7 @@ Tables are append-only. A new slot raises `API_VERSION`; any other change raises
 A slot left `None` gets the core's default, or reports UNIMPLEMENTED if there is none.
 """
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
@@ -30,6 +31,11 @@ ABI_VERSION = 1
 API_VERSION = 1
 
 Handle = Any
+
+
+def get_include() -> str:
+    """Return the directory that holds `cistern_plugin.h`, for a C compiler's `-I`."""
+    return os.path.join(os.path.dirname(__file__), "include")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import fields
+from typing import Any
 
 from filesystem_api._status import PluginError
 from filesystem_api._tables import (
@@ -16,7 +17,7 @@ from filesystem_api._tables import (
 SCHEME = re.compile(r"[a-z][a-z0-9+.-]*")
 
 # For each table of `Plugin`: its type, its required slots, and the ops that make its handles.
-_TABLES = {
+_TABLES: dict[str, tuple[Any, tuple[str, ...], tuple[str, ...]]] = {
     "filesystem": (
         FilesystemOps,
         ("init", "cleanup", "new_random_access_file", "stat", "list"),

@@ -1,0 +1,247 @@
+"""A C plugin's ops as Python ones: a class for each table, and a method for each slot.
+
+No mistake in Python may become a use after free in C. So a C handle is owned by a `_Pointer`, and
+freed when the last reference to that goes. The `cleanup` op only drops one reference; a call in
+progress, a handle made from this one and a view of a region each hold their own.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from filesystem_api import _native_abi as abi
+from filesystem_api._native_values import (
+    checked,
+    checked_with_sink,
+    decode,
+    encode,
+    failure,
+    file_info,
+    texts,
+    write_options,
+)
+from filesystem_api._status import Code, StatusError
+from filesystem_api._types import FileInfo, ListOptions, Range, ReadResult, WriteOptions
+from filesystem_api.buffers import address_of
+
+# ctypes wraps a larger integer round. No file is this long, so the read is past the end either way.
+_MAX_OFFSET = 1 << 62
+
+
+class Tables(NamedTuple):
+    filesystem: abi.FilesystemOps
+    random_access_file: abi.RandomAccessFileOps
+    writable_file: abi.WritableFileOps
+    memory_region: abi.MemoryRegionOps
+
+
+class _Pointer:
+    def __init__(self, address: int | None, free: Callable[[Any], None], parent: object) -> None:
+        self._as_parameter_ = ctypes.c_void_p(address)
+        # Not at exit: background threads may still be inside the plugin then.
+        weakref.finalize(self, _free, free, address, os.getpid(), parent).atexit = False
+
+
+def _free(free: Callable[[Any], None], address: int | None, pid: int, parent: object) -> None:
+    """`parent` is only here to be kept alive until now."""
+    if pid == os.getpid():
+        free(address)
+
+
+class _Handle:
+    _pointer: _Pointer
+
+    def cleanup(self) -> None:
+        # Any later op then raises AttributeError before it reaches C.
+        del self._pointer
+
+
+class Reader(_Handle):
+    def __init__(self, ops: abi.RandomAccessFileOps, pointer: _Pointer, path: str) -> None:
+        self._ops = ops
+        self._read = ops.read
+        self._pointer = pointer
+        self._path = path
+
+    def read(self, offset: int, out: memoryview, version: str | None) -> ReadResult:
+        size = out.nbytes
+        # from_buffer refuses read-only memory, and holds `out` in place during the call.
+        start = ctypes.byref(ctypes.c_char.from_buffer(out)) if size else None
+        info = abi.FileInfo.new()
+        offset = min(offset, _MAX_OFFSET)
+        length = checked(self._read, self._pointer, offset, start, size, encode(version), info)
+        return self._result(length, size, info)
+
+    def read_ranges(self, ranges: Sequence[Range], version: str | None) -> ReadResult:
+        count = len(ranges)
+        starts = [ctypes.c_char.from_buffer(out) if out.nbytes else None for _, out in ranges]
+        offsets = (ctypes.c_uint64 * count)(*(min(offset, _MAX_OFFSET) for offset, _ in ranges))
+        outs = (ctypes.c_void_p * count)(*(s if s is None else ctypes.addressof(s) for s in starts))
+        sizes = (ctypes.c_size_t * count)(*(out.nbytes for _, out in ranges))
+        info = abi.FileInfo.new()
+        length = checked(
+            self._ops.read_ranges, self._pointer, count, offsets, outs, sizes, encode(version), info
+        )
+        return self._result(length, sum(sizes), info)
+
+    def cancel(self) -> None:
+        self._ops.cancel(self._pointer)
+
+    def read_decoded(self, sink: Callable[[bytes], object], version: str | None) -> None:
+        op, pointer = self._ops.read_decoded, self._pointer
+        checked_with_sink(lambda take, status: op(pointer, take, encode(version), status), sink)
+
+    def _result(self, length: int, room: int, info: abi.FileInfo) -> ReadResult:
+        if length > room:
+            message = f"the plugin reported {length} bytes for a buffer of {room}"
+            raise StatusError(Code.INTERNAL, message)
+        return ReadResult(length, file_info(self._path, info))
+
+
+class Writer(_Handle):
+    def __init__(self, ops: abi.WritableFileOps, address: int | None, parent: _Pointer) -> None:
+        self._ops = ops
+        self._unfinished = unfinished = [True]
+
+        def free(address: int | None) -> None:
+            if unfinished:  # It was dropped, and the header promises `close` or `abort` first.
+                with contextlib.suppress(StatusError):
+                    checked(ops.abort, address)
+            ops.cleanup(address)
+
+        self._pointer = _Pointer(address, free, parent)
+
+    def append(self, data: memoryview) -> None:
+        checked(self._ops.append, self._pointer, address_of(data), data.nbytes)
+
+    def flush(self) -> None:
+        checked(self._ops.flush, self._pointer)
+
+    def close(self) -> None:
+        checked(self._ops.close, self._pointer)
+        self._unfinished.clear()
+
+    def abort(self) -> None:
+        self._unfinished.clear()
+        checked(self._ops.abort, self._pointer)
+
+
+class Region(_Handle):
+    def __init__(self, ops: abi.MemoryRegionOps, pointer: _Pointer) -> None:
+        self._ops = ops
+        self._pointer = pointer
+
+    def data(self) -> memoryview:
+        size = ctypes.c_size_t()
+        address = self._ops.data(self._pointer, size)
+        if not size.value:
+            return memoryview(b"")
+        memory = (ctypes.c_char * size.value).from_address(address)
+        vars(memory)["owner"] = self._pointer
+        return memoryview(memory).cast("B")
+
+
+class Store(_Handle):
+    def __init__(self, tables: Tables, options: Mapping[str, Any]) -> None:
+        self._tables = tables
+        self._ops = tables.filesystem
+        pairs = [text for name, value in options.items() for text in (name, _text(name, value))]
+        self._pointer = _Pointer(checked(self._ops.init, texts(pairs)), self._ops.cleanup, None)
+
+    def new_random_access_file(self, path: str) -> Reader:
+        ops = self._tables.random_access_file
+        address = self._call("new_random_access_file", path)
+        return Reader(ops, _Pointer(address, ops.cleanup, self._pointer), path)
+
+    def stat(self, path: str, version: str | None) -> FileInfo:
+        info = abi.FileInfo.new()
+        self._call("stat", path, encode(version), info)
+        return file_info(path, info)
+
+    def list(self, path: str, options: ListOptions) -> Iterator[FileInfo]:
+        listing = abi.Listing.new()
+        wanted = abi.ListOptions.new(options.recursive, encode(options.prefix), options.versions)
+        self._call("list", path, wanted, listing)
+        if not (listing.next and listing.cleanup):
+            raise StatusError(Code.INTERNAL, "the plugin's list did not set next and cleanup")
+        state = _Pointer(listing.state, listing.cleanup, self._pointer)
+        pid = os.getpid()
+        while checked(listing.next, state, info := abi.FileInfo.new()):
+            if info.path is None:
+                raise StatusError(Code.INTERNAL, "the plugin listed an entry without a path")
+            yield file_info(decode(info.path), info)
+            if pid != os.getpid():
+                raise StatusError(Code.FAILED_PRECONDITION, "the listing began before a fork")
+
+    def new_writable_file(self, path: str, options: WriteOptions) -> Writer:
+        address = self._call("new_writable_file", path, write_options(options))
+        return Writer(self._tables.writable_file, address, self._pointer)
+
+    def new_appendable_file(self, path: str, options: WriteOptions) -> Writer:
+        address = self._call("new_appendable_file", path, write_options(options))
+        return Writer(self._tables.writable_file, address, self._pointer)
+
+    def new_memory_region(self, path: str) -> Region:
+        ops = self._tables.memory_region
+        address = self._call("new_memory_region", path)
+        return Region(ops, _Pointer(address, ops.cleanup, self._pointer))
+
+    def create_dir(self, path: str) -> None:
+        self._call("create_dir", path)
+
+    def recursively_create_dir(self, path: str) -> None:
+        self._call("recursively_create_dir", path)
+
+    def delete_file(self, path: str, version: str | None) -> None:
+        self._call("delete_file", path, encode(version))
+
+    def delete_files(self, paths: Sequence[str]) -> Sequence[Exception | None]:
+        statuses = [abi.Status.new() for _ in paths]
+        pointers = (ctypes.POINTER(abi.Status) * len(paths))(*map(ctypes.pointer, statuses))
+        self._ops.delete_files(self._pointer, len(paths), texts(paths), pointers)
+        return [failure(status) if status.code else None for status in statuses]
+
+    def delete_dir(self, path: str) -> None:
+        self._call("delete_dir", path)
+
+    def delete_recursively(self, path: str) -> None:
+        self._call("delete_recursively", path)
+
+    def copy_file(
+        self, source: str, version: str | None, target: str, options: WriteOptions
+    ) -> None:
+        self._call("copy_file", source, encode(version), encode(target), write_options(options))
+
+    def rename(self, source: str, target: str, overwrite: bool) -> None:
+        self._call("rename", source, encode(target), overwrite)
+
+    def flush_caches(self, path: str | None) -> None:
+        self._call("flush_caches", path)
+
+    def counters(self) -> Mapping[str, float]:
+        totals: dict[bytes, float] = {}
+        self._ops.counters(self._pointer, abi.CounterSink(totals.__setitem__))
+        return {decode(name): int(n) if n.is_integer() else n for name, n in totals.items()}
+
+    def control(self, command: str, path: str, arguments: Mapping[str, Any]) -> Any:
+        inputs = (encode(command), encode(path), json.dumps(dict(arguments)).encode())
+        op, pointer, result = self._ops.control, self._pointer, bytearray()
+        checked_with_sink(lambda take, status: op(pointer, *inputs, take, status), result.extend)
+        return json.loads(result) if result else None
+
+    def _call(self, slot: str, path: str | None, *arguments: object) -> Any:
+        return checked(getattr(self._ops, slot), self._pointer, encode(path), *arguments)
+
+
+def _text(name: str, value: object) -> str:
+    if isinstance(value, str | os.PathLike):
+        return os.fsdecode(value)
+    try:
+        return json.dumps(value)
+    except TypeError:
+        message = f"a C plugin cannot take a {type(value).__name__} as the option {name!r}"
+        raise StatusError(Code.INVALID_ARGUMENT, message) from None
