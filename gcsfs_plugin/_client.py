@@ -1,0 +1,200 @@
+"""Requests to the JSON API, with credentials and retries."""
+
+import json
+import random
+import time
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import pycurl
+
+from filesystem_api import Code, StatusError
+from gcsfs_plugin._credentials import Credentials, Grant
+from gcsfs_plugin._errors import error_for, is_transient, may_have_applied
+from gcsfs_plugin._http import Headers, Interruption, Reply, Request
+from gcsfs_plugin._options import Options
+from gcsfs_plugin._tasks import Scope
+from gcsfs_plugin._transport import Transport
+
+Query = Mapping[str, Any]
+Resource = dict[str, Any]
+
+JSON_TYPE = b"Content-Type: application/json; charset=UTF-8"
+_MOST_REFRESHES = 2
+# Its own generator, so that retries never disturb a program's seeded `random`, and forked
+# workers do not retry in step.
+_jitter = random.SystemRandom()
+
+
+class Client:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.transport = Transport(options)
+        self.credentials = Credentials(options, self.transport)
+
+    def url(self, path: str, query: Query | None = None, api: str = "/storage/v1") -> str:
+        """`path` is already encoded. Parameters that are `None` are left out."""
+        parameters = {"prettyPrint": False, **(query or {})}
+        pairs = [
+            (name, str(value).lower() if isinstance(value, bool) else value)
+            for name, value in parameters.items()
+            if value is not None
+        ]
+        return f"{self.options.endpoint_url}{api}{path}?{urlencode(pairs, True, quote_via=quote)}"
+
+    def call(
+        self,
+        method: str,
+        path: str,
+        query: Query | None = None,
+        body: Any = None,
+        scope: Scope | None = None,
+    ) -> Resource:
+        """Make a request that is safe to repeat, and return its JSON."""
+        reply = Operation(self, scope).call(method, self.url(path, query), body)
+        return reply.json() if reply.body else {}
+
+    def pages(self, path: str, query: Query, scope: Scope | None = None) -> Iterator[Resource]:
+        """Yield every page of a listing. Any of them may be empty."""
+        token = None
+        while True:
+            page = self.call("GET", path, {**query, "pageToken": token}, scope=scope)
+            yield page
+            if not (token := next_page_token(page, token)):
+                return
+
+
+def next_page_token(page: Resource, previous: str | None) -> str | None:
+    token: str | None = page.get("nextPageToken")
+    if token and token == previous and (page.get("items") or page.get("prefixes")):
+        raise StatusError(Code.INTERNAL, "the server sent the same page of a listing twice")
+    return token
+
+
+class Operation:
+    """The attempts at one thing, under one deadline that runs from the first failure."""
+
+    __slots__ = (
+        "_client",
+        "_failing_since",
+        "_failures",
+        "_grant",
+        "_interruptions",
+        "_refreshes",
+        "deadline_seconds",
+        "scope",
+        "uncertain",
+    )
+
+    def __init__(self, client: Client, scope: Scope | None = None) -> None:
+        self._client = client
+        self.scope = scope or Scope()
+        self.deadline_seconds = client.options.retry_deadline
+        self.uncertain = False
+        """Whether an attempt that seemed to fail may have been carried out."""
+        self._grant: Grant | None = None
+        self._failing_since = 0.0
+        self._failures = self._refreshes = self._interruptions = 0
+
+    def call(
+        self,
+        method: str,
+        url: str,
+        body: Any = None,
+        headers: Headers = (),
+        *,
+        accept: Container[int] = (),
+        watched: bool = False,
+    ) -> Reply:
+        """Repeat a request until its status is 2xx or in `accept`."""
+        while True:
+            request = self.request(method, url, body, headers)
+            request.watched = watched
+            reply = self.send(request)
+            if succeeded(reply) or reply.status in accept:
+                return reply
+            self.retry(reply)
+
+    def request(self, method: str, url: str, body: Any = None, headers: Headers = ()) -> Request:
+        """`body` is bytes, whose type is in `headers`, or anything else to send as JSON."""
+        options = self._client.options
+        if body is None and method in ("POST", "PUT", "PATCH"):
+            body, headers = b"", (*headers, b"Content-Type:")
+        elif body is not None and not isinstance(body, bytes | memoryview):
+            body, headers = to_json(body), (*headers, JSON_TYPE)
+        timeout = options.metadata_timeout if method == "GET" else options.write_timeout
+        return Request(method, url, timeout, headers, body)
+
+    def send(self, request: Request) -> Reply:
+        """Make one attempt, with credentials if it goes to the endpoint."""
+        client = self._client
+        while True:
+            try:
+                self._grant = client.credentials.grant(self.scope)
+                break
+            except StatusError as error:
+                if error.code is not Code.UNAVAILABLE:
+                    raise
+                self.back_off(error)
+        if request.url.startswith(client.options.endpoint_url + "/"):
+            request.headers += self._grant.headers
+        request.interruptions = self._interruptions
+        return client.transport.send(request, self.scope)
+
+    def retry(self, reply: Reply) -> None:
+        """Return when it is time for the next attempt, or raise the error that `reply` means."""
+        self.scope.check()
+        client = self._client
+        if reply.status == 401:
+            assert self._grant is not None
+            if self._refreshes >= _MOST_REFRESHES or not client.credentials.reject(self._grant):
+                raise error_for(reply, client.credentials.hint)
+            self._refreshes += 1
+            client.transport.counts["retries"] += 1
+            return
+        if not is_transient(reply):
+            raise error_for(reply, client.credentials.hint if reply.status == 403 else "")
+        self.uncertain |= may_have_applied(reply)
+        if reply.interruption:
+            self._interruptions += 1
+            client.transport.counts["reissues"] += reply.interruption is Interruption.STALL
+            return
+        if reply.curl_code == pycurl.E_ABORTED_BY_CALLBACK:
+            reply.failure = "the server closed the connection without a reply"
+        asked = reply.headers.get("retry-after", "")
+        # Kept connections are often dropped, and that says nothing about the server's load.
+        dropped = reply.status < 300 and not self._failures
+        self.back_off(error_for(reply), int(asked[:9]) if asked.isdecimal() else 0, dropped)
+
+    def back_off(self, error: StatusError, least_seconds: float = 0, at_once: bool = False) -> None:
+        """Count a failure and wait, or raise `error` if the retries are used up."""
+        options = self._client.options
+        now = time.monotonic()
+        if not self._failures:
+            self._failing_since = now
+        self._failures += 1
+        spent = now - self._failing_since
+        if self._failures > options.max_retries or spent >= self.deadline_seconds:
+            error.message += f" (gave up after {self._failures} attempts in {spent:.1f} s)"
+            raise error
+        self._client.transport.counts["retries"] += 1
+        if not at_once:
+            delay = options.retry_initial_delay * 2.0 ** min(self._failures - 1, 60)
+            delay = min(delay, options.retry_max_delay) * _jitter.uniform(0.5, 1)
+            self.scope.sleep(min(max(delay, least_seconds), self.deadline_seconds - spent))
+
+    def progressed(self) -> None:
+        """Start the retries afresh, because some bytes got through."""
+        self._failures = self._refreshes = 0
+
+
+def succeeded(reply: Reply) -> bool:
+    return 200 <= reply.status < 300 and not reply.failure
+
+
+def to_json(document: Any) -> bytes:
+    try:
+        return json.dumps(document, allow_nan=False).encode()
+    except (TypeError, ValueError) as error:
+        raise StatusError(Code.INVALID_ARGUMENT, f"cannot be sent as JSON: {error}") from None

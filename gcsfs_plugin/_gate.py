@@ -1,0 +1,107 @@
+"""Keeps forks and the interpreter's exit apart from threads that are inside a TLS library.
+
+A child forked while another thread holds one of OpenSSL's locks hangs at its first handshake, and
+a process that exits while a thread is in OpenSSL can crash. So such work passes through this gate.
+A fork closes it, gives the occupants a moment to finish, interrupts the rest (they retry), and
+goes on once it is empty. The child then makes each registered object forget its parent's state.
+
+There is no lock, here or in any other state that requests share, because a finaliser may start a
+request between any two bytecodes. An occupant announces itself and then looks for closers; a closer
+announces itself and then looks for occupants; so at least one sees the other.
+"""
+
+import atexit
+import os
+import threading
+import time
+import weakref
+from _thread import get_ident
+from typing import Protocol
+
+# Past this, whoever is still inside is stuck in a name lookup or in someone else's code.
+_LONGEST_FORK_WAIT_SECONDS = 3.0
+_LONGEST_EXIT_WAIT_SECONDS = 1.5
+
+
+class Occupant(Protocol):
+    @property
+    def grace_seconds(self) -> float:
+        """How long a fork lets it run on."""
+
+    def make_way(self) -> None:
+        """Leave the gate soon. Called from another thread, perhaps many times."""
+
+
+class Inherited(Protocol):
+    def reset_in_child(self) -> None:
+        """Drop the connections, waiters and counts that belong to the parent."""
+
+
+main_thread = threading.main_thread().ident
+exiting = False
+"""Every exit handler has run, so only the main thread can be counted on to run again."""
+
+_occupants: set[Occupant] = set()
+_closers: set[int] = set()
+_inherited: weakref.WeakSet[Inherited] = weakref.WeakSet()
+
+leave = _occupants.discard
+reset_after_fork = _inherited.add
+
+
+def enter(occupant: Occupant) -> None:
+    """Wait until no fork is under way. Follow with `leave`."""
+    _occupants.add(occupant)
+    while _closers and get_ident() not in _closers:
+        _occupants.discard(occupant)
+        time.sleep(0.1 if exiting else 0.005)
+        _occupants.add(occupant)
+
+
+def _close(*, patient: bool = True) -> None:
+    _closers.add(get_ident())
+    start = time.monotonic()
+    longest = _LONGEST_FORK_WAIT_SECONDS if patient else _LONGEST_EXIT_WAIT_SECONDS
+    while _occupants and (waited := time.monotonic() - start) < longest:
+        for occupant in _occupants.copy():
+            if not patient or waited >= occupant.grace_seconds:
+                occupant.make_way()
+        time.sleep(0.001)
+
+
+def _reopen_in_parent() -> None:
+    _closers.discard(get_ident())
+
+
+def _reopen_in_child() -> None:
+    global main_thread
+    main_thread = get_ident()
+    _closers.clear()
+    _occupants.clear()
+    for inherited in list(_inherited):
+        inherited.reset_in_child()
+
+
+class _LastExitHandler:
+    """Closes the gate after all other exit handlers, which may well read and write.
+
+    Handlers run newest first, so none can be registered to run last; but `atexit` releases them
+    only when all have run.
+    """
+
+    _called = False
+
+    def __call__(self) -> None:
+        self._called = True
+
+    def __del__(self) -> None:
+        global exiting
+        if self._called:
+            exiting = True
+            _close(patient=False)
+
+
+os.register_at_fork(
+    before=_close, after_in_parent=_reopen_in_parent, after_in_child=_reopen_in_child
+)
+atexit.register(_LastExitHandler())

@@ -1,0 +1,130 @@
+"""One HTTP request and its reply."""
+
+import enum
+import io
+import json
+from typing import TYPE_CHECKING, Any
+
+from filesystem_api import Code, StatusError
+
+if TYPE_CHECKING:
+    from gcsfs_plugin._connection import Connection
+
+Headers = tuple[bytes, ...]
+"""Whole lines, such as `b"Accept-Encoding: gzip"`."""
+
+
+class Interruption(enum.Enum):
+    """Why we broke off a request."""
+
+    CANCEL = "was cancelled"
+    FORK = "made way for a fork"
+    STALL = "stalled"
+
+
+class Request:
+    """One attempt. The reply's body goes to `out`, or to `Reply.body` if that is `None`."""
+
+    __slots__ = (
+        "body",
+        "connection",
+        "headers",
+        "interruption",
+        "interruptions",
+        "method",
+        "out",
+        "range",
+        "timeout",
+        "url",
+        "watched",
+    )
+
+    def __init__(
+        self,
+        method: str,
+        url: str,
+        timeout: float,
+        headers: Headers = (),
+        body: bytes | memoryview | None = None,
+        out: memoryview | io.FileIO | None = None,
+        byte_range: bytes | None = None,
+        watched: bool = False,
+    ) -> None:
+        self.method = method
+        self.url = url
+        self.timeout = timeout
+        self.headers = headers
+        self.body = body
+        self.out = out
+        self.range = byte_range
+        self.watched = watched
+        """Whether to break it off if it stalls."""
+        self.interruptions = 0
+        """How many earlier attempts were broken off."""
+        self.interruption: Interruption | None = None
+        self.connection: Connection | None = None
+
+    def interrupt(self, reason: Interruption) -> None:
+        """Make the attempt end soon, whether or not it has begun. For any thread."""
+        if self.interruption is not Interruption.CANCEL:
+            self.interruption = reason
+        if (connection := self.connection) is not None:
+            connection.interrupt(self)
+
+    def cancel(self) -> None:
+        self.interrupt(Interruption.CANCEL)
+
+    def make_way(self) -> None:
+        self.interrupt(Interruption.FORK)
+
+    @property
+    def grace_seconds(self) -> float:
+        if self.method == "GET":  # It resumes where it stopped, so a run of forks need not wait.
+            return 0.01 if self.interruptions else 0.1
+        # An upload starts over, and would never finish between frequent forks without more time.
+        return min(0.1 * 2.0 ** min(self.interruptions, 5), 2.0)
+
+
+class Reply:
+    """What came back, in part if `failure` is set."""
+
+    __slots__ = ("body", "curl_code", "failure", "headers", "interruption", "length", "status")
+
+    def __init__(self, head: bytes = b"", body: bytes = b"", length: int = 0) -> None:
+        self.status, self.headers = parse_head(head)
+        self.body = body
+        """With `Request.out` set, only the start of an error's text."""
+        self.length = length
+        """Bytes of body received."""
+        self.curl_code = 0
+        self.failure = ""
+        self.interruption: Interruption | None = None
+
+    def json(self) -> dict[str, Any]:
+        try:
+            document = json.loads(self.body)
+        except (ValueError, RecursionError):
+            document = None
+        if not isinstance(document, dict):
+            raise StatusError(
+                Code.INTERNAL, f"the server's reply is not a JSON object: {self.body[:80]!r}"
+            )
+        return document
+
+
+def parse_head(head: bytes) -> tuple[int, dict[str, str]]:
+    """Return the status and lower-cased headers of the last reply; 0 if they are incomplete."""
+    text = head.decode("latin-1")
+    if (last := text.rfind("\r\n\r\nHTTP/")) >= 0:
+        text = text[last + 4 :]
+    block, complete, _ = text.partition("\r\n\r\n")
+    first, *lines = block.split("\r\n")
+    status = first.partition(" ")[2][:3]
+    headers: dict[str, str] = {}
+    if not complete or not status.isdecimal():
+        return 0, headers
+    for line in lines:
+        name, _, value = line.partition(":")
+        name = name.lower()
+        headers[name] = f"{headers[name]},{value.strip()}" if name in headers else value.strip()
+    return int(status), headers

@@ -1,0 +1,123 @@
+"""Fetching the pages of a large listing in parallel.
+
+Each page's token comes with the page before, so one listing costs a round trip for every 1,000
+names. But a listing can be limited to a range of names. A full page shows how densely names lie and
+which characters they are made of; from that `split_points` guesses boundaries in the rest of its
+range, and each piece is listed, and split, in the same way. The pieces always cover the range
+exactly, so a bad guess costs an empty request and never a name. Full pages earn the credit for
+guessing, which bounds that waste.
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+import queue
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gcsfs_plugin._client import Client, Query, Resource, next_page_token
+from gcsfs_plugin._resources import bucket_path
+from gcsfs_plugin._tasks import POLL_SECONDS, Scope, Task
+
+_WIDTH = 16
+_FULL_PAGE = 500
+_FULL_PAGES_BEFORE_SPLITTING = 2
+_FIRST_CREDIT = 24
+_CREDIT_PER_FULL_PAGE = 2
+_MOST_LEVELS = 2
+
+
+class _Span(NamedTuple):
+    """The names from `start` up to but not including `end`, from the page `token` on."""
+
+    start: str | None = None
+    end: str | None = None
+    token: str | None = None
+    start_is_listed: bool = False
+
+
+def list_pages(client: Client, bucket: str, query: Query) -> Iterator[Resource]:
+    """Yield the pages of a listing in any order. Every item comes once; a prefix may repeat."""
+
+    def fetch(span: _Span) -> tuple[_Span, Resource]:
+        limits = {"startOffset": span.start, "endOffset": span.end, "pageToken": span.token}
+        return span, client.call("GET", path, {**query, **limits}, scope=scope)
+
+    path, scope = bucket_path(bucket) + "/o", Scope()
+    waiting = deque([_Span()])
+    running: set[Task[tuple[_Span, Resource]]] = set()
+    finished: queue.SimpleQueue[Task[tuple[_Span, Resource]]] = queue.SimpleQueue()
+    credit, full_pages = _FIRST_CREDIT, 0
+    try:
+        while waiting or running:
+            while waiting and len(running) < _WIDTH:
+                running.add(Task(functools.partial(fetch, waiting.popleft()), finished.put))
+            task = None
+            while task is None:
+                next(iter(running)).check_alive()
+                with contextlib.suppress(queue.Empty):
+                    task = finished.get(timeout=POLL_SECONDS)
+            running.remove(task)
+            span, page = task.result()
+            token = next_page_token(page, span.token)
+            items = page.get("items") or []
+            if items and span.end is not None and items[-1]["name"] >= span.end:
+                token = None  # This server ignores the limits.
+            page["items"] = items = _within(span, items)
+            points: list[str] = []
+            if token and len(items) >= _FULL_PAGE and not query.get("versions"):
+                full_pages += 1
+                credit += _CREDIT_PER_FULL_PAGE
+                if full_pages >= _FULL_PAGES_BEFORE_SPLITTING and len(waiting) < _WIDTH:
+                    names = [item["name"] for item in items]
+                    points = split_points(names, len(query["prefix"]), span.end)[:credit]
+                    credit -= len(points)
+            if points:
+                waiting.append(_Span(items[-1]["name"], points[0], start_is_listed=True))
+                waiting.extend(map(_Span, points, [*points[1:], span.end]))
+            elif token:
+                waiting.append(span._replace(token=token))
+            yield page
+    finally:
+        scope.cancel()
+
+
+def split_points(names: Sequence[str], fixed: int, end: str | None) -> list[str]:
+    """Guess ascending boundaries, a page or more apart, between a page's last name and `end`.
+
+    The first `fixed` characters are the same in the whole listing.
+    """
+    first, last = names[0], names[-1]
+    shared = len(os.path.commonprefix([first, last]))
+    sample = [name[shared:] for name in names[::7]]
+    columns = (set(column) - {""} for column in itertools.zip_longest(*sample, fillvalue=""))
+    varying = {c for column in columns if len(column) > 1 for c in column if c.isalnum()}
+    points: list[str] = []
+    levels = 0
+    # As on an odometer: turn the place where the page's names differ, then those to its left.
+    for place in range(min(shared, len(last) - 1), fixed - 1, -1):
+        if last[place] not in varying:
+            continue
+        step = 1
+        if place == shared:
+            step = max(sum(first[place : place + 1] < c <= last[place] for c in varying), 1)
+        later = sorted(c for c in varying if c > last[place])[step - 1 :: step]
+        points += [last[:place] + c for c in later]
+        levels += bool(later)
+        if levels == _MOST_LEVELS:
+            break
+    return [point for point in points if end is None or point < end]
+
+
+def _within(span: _Span, items: list[Resource]) -> list[Resource]:
+    start, end = span.start, span.end
+    if start is None:
+        return items
+    skipped = start if span.start_is_listed else None
+    return [
+        item
+        for item in items
+        if (name := item["name"]) >= start and name != skipped and (end is None or name < end)
+    ]

@@ -1,0 +1,111 @@
+"""Breaks off reads that neither finish nor fail, so that they resume on another connection.
+
+A read that has gone quiet while others finish is on a bad path, and is given a few times the usual
+wait for a first byte. If nothing else finishes either, the whole network may be slow and a new
+connection is less likely to help, so it is given much longer. Each further attempt waits twice as
+long. A reissue asks only for the missing bytes, and is paid for from a credit that successes earn.
+"""
+
+import time
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from gcsfs_plugin import _gate
+from gcsfs_plugin._http import Interruption, Request
+from gcsfs_plugin._tasks import Task
+
+_TICK_SECONDS = 0.025
+_IDLE_TICKS = 40
+_SHORTEST_DELAY_SECONDS = 0.15
+_USUAL_WAITS = 3
+_ALONE_FACTOR = 15
+_LONGEST_ALONE_SECONDS = 10.0
+# Connecting adds the round trips of TCP and TLS to that of the request.
+_CONNECTING_FACTOR = 2
+_CREDIT_PER_SUCCESS = 0.05
+_MOST_CREDIT = 10.0
+
+
+@dataclass
+class _Quiet:
+    """A read that has had `received` bytes since a time when `successes` reads had finished."""
+
+    received: int
+    since: float
+    successes: int
+    overtaken_at: float | None = None
+
+
+class StallWatch:
+    """Looks at the watched ones among `running` from a thread that lives while there are any."""
+
+    def __init__(self, running: set[Request]) -> None:
+        self._running = running
+        self._first_byte_seconds: deque[float] = deque(maxlen=256)
+        self._successes = 0
+        self._credit = _MOST_CREDIT
+        self._thread: dict[str, object] = {}
+
+    def start(self) -> None:
+        """Call with a watched request in `running`."""
+        if not self._thread and not _gate.exiting:
+            claim = object()
+            if self._thread.setdefault("owner", claim) is claim:
+                Task(self._watch)
+
+    def succeeded(self, first_byte_seconds: float) -> None:
+        self._first_byte_seconds.append(first_byte_seconds)
+        self._successes += 1
+        if self._credit < _MOST_CREDIT:
+            self._credit += _CREDIT_PER_SUCCESS
+
+    def _watch(self) -> None:
+        quiet: dict[Request, _Quiet] = {}
+        idle_ticks = 0
+        try:
+            while idle_ticks < _IDLE_TICKS:
+                time.sleep(_TICK_SECONDS)
+                quiet = self._look(quiet)
+                idle_ticks = 0 if quiet else idle_ticks + 1
+        finally:
+            self._thread.clear()
+        if any(request.watched for request in self._running.copy()):
+            self.start()
+
+    def _look(self, before: dict[Request, _Quiet]) -> dict[Request, _Quiet]:
+        now = time.monotonic()
+        after = {}
+        delay = None
+        for request in self._running.copy():
+            connection = request.connection
+            if not request.watched or connection is None or request.interruption:
+                continue
+            if (received := connection.received(request)) is None:
+                continue
+            quiet = before.get(request)
+            if quiet is None or quiet.received != received:
+                quiet = _Quiet(received, now, self._successes)
+            after[request] = quiet
+            if quiet.overtaken_at is None and self._successes > quiet.successes:
+                quiet.overtaken_at = now
+            if now - quiet.since < _SHORTEST_DELAY_SECONDS or self._credit < 1:
+                continue
+            delay = delay or stall_delay(self._first_byte_seconds.copy())
+            factor = 2.0 ** min(request.interruptions, 10)
+            alone = max(min(delay * _ALONE_FACTOR, _LONGEST_ALONE_SECONDS), 2 * delay)
+            due = quiet.since + alone * factor
+            if quiet.overtaken_at is not None:
+                connecting = connection.connected and not received and request.url[4] == "s"
+                factor *= _CONNECTING_FACTOR if connecting else 1
+                due = min(due, quiet.overtaken_at + delay * factor)
+            if now >= due and connection.is_waiting(request):
+                self._credit -= 1
+                request.interrupt(Interruption.STALL)
+        return after
+
+
+def stall_delay(first_byte_seconds: Collection[float]) -> float:
+    """How long a read may stay quiet while others finish, given how long recent ones took."""
+    ordered = sorted(first_byte_seconds) or [0.1]
+    return max(_USUAL_WAITS * ordered[len(ordered) * 9 // 10], _SHORTEST_DELAY_SECONDS)

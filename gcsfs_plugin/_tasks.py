@@ -1,0 +1,132 @@
+"""Background work and its cancellation.
+
+Every wait here wakes a few times a second, so that Ctrl-C is seen even if the signal went to
+another thread.
+"""
+
+import _thread
+import contextlib
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from filesystem_api import Code, StatusError
+from gcsfs_plugin import _gate
+
+if TYPE_CHECKING:
+    from gcsfs_plugin._http import Request
+
+_T = TypeVar("_T")
+_Item = TypeVar("_Item")
+POLL_SECONDS = 0.05
+
+
+class Scope:
+    """Requests and waits that are cancelled together."""
+
+    __slots__ = ("cancelled", "requests")
+
+    def __init__(self) -> None:
+        self.cancelled = False
+        self.requests: set[Request] = set()
+
+    def cancel(self) -> None:
+        """Make all of them, running or later, end soon. Does not wait."""
+        self.cancelled = True
+        for request in self.requests.copy():
+            request.cancel()
+
+    def check(self) -> None:
+        if self.cancelled:
+            raise StatusError(Code.CANCELLED, "cancelled")
+
+    def sleep(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while not self.cancelled and (left := end - time.monotonic()) > 0:
+            time.sleep(min(left, POLL_SECONDS))
+        self.check()
+
+
+class Task(Generic[_T]):
+    """A call that runs on a thread of its own, which never delays the process's exit.
+
+    Starting a bare thread costs a thousandth of a request's latency, so there is no pool to rebuild
+    after a fork. `when_done` is called on that thread.
+    """
+
+    _value: _T
+
+    def __init__(
+        self, work: Callable[[], _T], when_done: Callable[["Task[_T]"], object] | None = None
+    ) -> None:
+        self.done = False
+        self.error: BaseException | None = None
+        self._pid = os.getpid()
+        self._running = _thread.allocate_lock()
+        self._running.acquire()
+        if not _gate.exiting:
+            with contextlib.suppress(RuntimeError):  # No more threads: do without.
+                _thread.start_new_thread(self._run, (work, when_done))
+                return
+        self._run(work, when_done)
+
+    def wait(self, seconds: float = math.inf, scope: Scope | None = None) -> bool:
+        """Return whether the call ended within `seconds`."""
+        end = time.monotonic() + seconds
+        while not self.done and time.monotonic() < end:
+            self.check_alive()
+            if scope is not None:
+                scope.check()
+            if self._running.acquire(timeout=POLL_SECONDS):
+                self._running.release()
+        return self.done
+
+    def result(self, scope: Scope | None = None) -> _T:
+        self.wait(scope=scope)
+        if self.error is not None:
+            raise self.error
+        return self._value
+
+    def check_alive(self) -> None:
+        """Raise if the call can never end."""
+        if not self.done and (_gate.exiting or self._pid != os.getpid()):
+            cause = (
+                "the process is exiting" if _gate.exiting else "it belongs to the parent process"
+            )
+            raise StatusError(Code.ABORTED, f"a transfer cannot finish, because {cause}")
+
+    def _run(
+        self, work: Callable[[], _T], when_done: Callable[["Task[_T]"], object] | None
+    ) -> None:
+        try:
+            self._value = work()
+        except BaseException as error:
+            self.error = error
+        self.done = True
+        self._running.release()
+        if when_done is not None:
+            when_done(self)
+
+
+def map_in_parallel(
+    work: Callable[[_Item, Scope], _T], items: Iterable[_Item], width: int
+) -> Iterator[_T]:
+    """Yield `work(item, scope)` in order, `width` running at a time. A failure cancels the rest."""
+
+    def start(item: _Item) -> Task[_T]:
+        return Task(lambda: work(item, scope))
+
+    scope = Scope()
+    running: deque[Task[_T]] = deque()
+    try:
+        for item in items:
+            if len(running) == width:
+                yield running.popleft().result()
+            running.append(start(item))
+        while running:
+            yield running.popleft().result()
+    finally:
+        scope.cancel()

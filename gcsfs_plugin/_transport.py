@@ -1,0 +1,149 @@
+"""Sends single requests over a pool of kept-alive connections."""
+
+import ctypes
+import functools
+import logging
+import resource
+import time
+from _thread import get_ident
+from collections.abc import Callable
+
+from gcsfs_plugin import _gate
+from gcsfs_plugin._connection import Connection
+from gcsfs_plugin._http import Reply, Request
+from gcsfs_plugin._limiter import Limiter
+from gcsfs_plugin._options import Options
+from gcsfs_plugin._stalls import StallWatch
+from gcsfs_plugin._tasks import Scope, Task
+from gcsfs_plugin._trust import Trust, find_trust
+
+_COUNTERS = (
+    "requests",
+    "bytes_received",
+    "bytes_sent",
+    "retries",
+    "reissues",
+    "throttled",
+    "connections",
+    "token_refreshes",
+)
+# A handle holds up to five descriptors: its socket, and pipes for waking and for name lookups.
+_DESCRIPTORS_PER_CONNECTION = 6
+
+
+@functools.cache
+def connection_type() -> Callable[[], Connection]:
+    """The native connection if it passes its self-test, or else the one that uses callbacks."""
+    try:
+        from gcsfs_plugin import _native
+
+        if _native.works():
+            return _native.NativeConnection
+        cause = "its self-test failed"
+    except (AttributeError, ImportError, MemoryError, OSError) as error:
+        cause = str(error)
+    from gcsfs_plugin._fallback import CallbackConnection
+
+    logging.getLogger("cisternfs").warning(
+        "Transfers will slow down beside busy threads: libcurl cannot be called directly (%s)",
+        cause,
+    )
+    return CallbackConnection
+
+
+class Transport:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._trust = find_trust() if options.endpoint_url.startswith("https:") else Trust()
+        self._new_connection = connection_type()
+        self._connections: set[Connection] = set()
+        self._closed = False
+        self.reset_in_child()
+        _gate.reset_after_fork(self)
+
+    def reset_in_child(self) -> None:
+        for connection in self._connections:
+            connection.abandon()
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))  # Never to be finalised.
+        self._connections = set()
+        # The most recently used is taken first, as it is the likeliest to be still open.
+        self._idle: list[Connection] = []
+        most = self._options.max_connections
+        if (descriptors := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) > 0:
+            most = max(min(most, descriptors // _DESCRIPTORS_PER_CONNECTION), 1)
+        self.limiter = Limiter(most)
+        self._stalls = StallWatch(self.limiter.running)
+        self.counts = dict.fromkeys(_COUNTERS, 0)
+
+    def send(self, request: Request, scope: Scope) -> Reply:
+        """Make one attempt. Its failure, even by cancellation, is reported in the reply."""
+        scope.requests.add(request)
+        try:
+            scope.check()
+            if get_ident() != _gate.main_thread:
+                return self._send(request)
+            # libcurl carries on through a signal, so the main thread only waits.
+            task = Task(lambda: self._send(request))
+            try:
+                return task.result()
+            except BaseException:
+                request.cancel()
+                task.wait()
+                raise
+        finally:
+            scope.requests.discard(request)
+
+    def close(self) -> None:
+        """Close the idle connections now, and the others when their requests end."""
+        self._closed = True
+        while connection := self._take_idle():
+            self._discard(connection)
+
+    def _send(self, request: Request) -> Reply:
+        limiter, counts = self.limiter, self.counts
+        limiter.acquire(request)
+        _gate.enter(request)
+        try:
+            if request.watched:
+                self._stalls.start()
+            connection = self._take_idle() or self._connect()
+            sent_at = time.monotonic()
+            reply = connection.perform(request)
+            counts["requests"] += 1
+            counts["connections"] += connection.connected
+            if request.body is not None:
+                counts["bytes_sent"] += len(request.body)
+            if reply.status in (429, 503):
+                counts["throttled"] += 1
+                limiter.throttled(sent_at)
+            elif 200 <= reply.status < 300:
+                if request.out is not None:
+                    counts["bytes_received"] += reply.length
+                if not reply.failure:
+                    limiter.succeeded()
+                    if request.watched:
+                        self._stalls.succeeded(connection.first_byte_seconds())
+            if request.interruption or self._closed:
+                self._discard(connection)
+            else:
+                self._idle.append(connection)
+            return reply
+        finally:
+            _gate.leave(request)
+            limiter.release(request)
+
+    def _take_idle(self) -> Connection | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def _connect(self) -> Connection:
+        connection = self._new_connection()
+        connection.configure(self._options, self._trust)
+        self._connections.add(connection)
+        return connection
+
+    def _discard(self, connection: Connection) -> None:
+        self._connections.discard(connection)
+        connection.close()
