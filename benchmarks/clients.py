@@ -6,13 +6,13 @@ connection open; all other connections are made inside the timed part.
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from benchmarks import MIB, WARM_UP, Run
 from benchmarks.server.catalog import BUCKET
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 OBSTORE_NOTE = "32 threads of 8 MiB ranges, copied into one buffer"
 
@@ -78,9 +78,8 @@ def obstore(run: Run) -> Any:
     return store
 
 
-def obstore_read_into(store: Any, name: str, out: "NDArray[Any]") -> None:
+def obstore_read_into(store: Any, name: str, out: NDArray[Any]) -> None:
     """Fill `out` from the start of an object, in the fastest way found for obstore."""
-    import numpy as np
 
     def fetch(start: int) -> None:
         part = out[start : start + 8 * MIB]

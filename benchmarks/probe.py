@@ -9,6 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+import numpy as np
+import pycurl
+
 from benchmarks import MIB, Run
 from benchmarks.server.catalog import BUCKET
 
@@ -65,8 +68,6 @@ def in_parallel(
 
 def read_object(run: Run, name: str) -> Any:
     """Fetch 8 MiB ranges on 32 threads, straight into a new array."""
-    import numpy as np
-
     out = np.empty(run.size(name), np.uint8)
 
     def fetch(client: Client, start: int) -> None:
@@ -78,7 +79,6 @@ def read_object(run: Run, name: str) -> Any:
 
 def drain_over_tls(run: Run, name: str) -> None:
     """Receive an object with libcurl and drop it, with no Python between the records."""
-    import pycurl
 
     def fetch(curl: Any, start: int) -> None:
         size = min(_RANGE_BYTES, run.size(name) - start)

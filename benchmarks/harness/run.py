@@ -72,7 +72,8 @@ class Run:
             CPU s/GiB       of the ranks and of their children that have ended
             peak MiB        growth of the resident size, on the rank where it is largest
             extra MiB       the same, less `output_bytes`
-            requests, stalled, MB pulled, MB pushed     as the server counted, except over TLS
+            requests, stalled, MB pulled, MB pushed, server CPU s
+                            as the server counted them; none over TLS
             pulled/size     bytes pulled for each byte of the workload's data
 
         To time several blocks, give each a `phase`: it goes before its measures' names.

@@ -163,6 +163,7 @@ class _Bench:
         return {
             "requests": counters["requests"],
             "stalled": counters["stalled"],
+            "server CPU s": counters["cpu_ns"] / 1e9,
             "MB pulled": counters["bytes_pulled"] / 1e6,
             "MB pushed": counters["bytes_pushed"] / 1e6,
         } | ({"pulled/size": counters["bytes_pulled"] / size} if size else {})

@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.harness.run import Run
 from benchmarks.harness.store import Store
-from benchmarks.server.wire import Profile
+from benchmarks.server.profile import Profile
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 OURS = "cisternfs"

@@ -1,5 +1,6 @@
-"""The server's process: a thread for each connection, steered by `control.Server`."""
+"""The server's process: its routes, and a main thread steered by `control.Server`."""
 
+import asyncio
 import contextlib
 import gc
 import json
@@ -8,6 +9,8 @@ import socket
 import sys
 import threading
 from urllib.parse import unquote
+
+import uvloop
 
 from benchmarks.server import reads
 from benchmarks.server.catalog import BUCKET, Catalog
@@ -33,56 +36,60 @@ class _Service:
         self._network = network
         self._writes = Writes(catalog)
 
-    def accept(self, listener: socket.socket) -> None:
+    async def accept(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        tasks = set()
         while True:
-            sock, _ = listener.accept()
-            threading.Thread(target=self._serve, args=(sock,), daemon=True).start()
+            sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+            tasks.add(task := asyncio.create_task(self._serve(sock)))
+            task.add_done_callback(tasks.discard)
 
-    def _serve(self, sock: socket.socket) -> None:
-        with (
-            contextlib.suppress(ConnectionError),
-            contextlib.closing(Connection(sock, self._network)) as connection,
-        ):
-            while request := connection.next_request():
+    async def _serve(self, sock: socket.socket) -> None:
+        with sock, contextlib.suppress(ConnectionError):
+            connection = Connection(sock, self._network)
+            while True:
+                request = await connection.next_request()
                 try:
-                    self._route(connection, request)
+                    await self._route(connection, request)
                 except HttpError as error:
                     body = json.dumps({"error": {"code": error.status, "message": str(error)}})
                     body = "" if request.method == "HEAD" else body
-                    connection.reply_json(body, error.status, error.headers)
+                    await connection.reply_json(body, error.status, error.headers)
 
-    def _route(self, connection: Connection, request: Request) -> None:
+    async def _route(self, connection: Connection, request: Request) -> None:
         catalog = self._catalog
         api, is_json, rest = request.path.partition(f"/storage/v1/b/{BUCKET}")
         segments = [unquote(segment) for segment in rest.split("/") if segment]
         match request.method, api if is_json else None, segments:
             case "GET", "" | "/download", ["o", name] if request.query.get("alt") == "media":
-                reads.download(connection, request, reads.find(catalog, name, request))
+                await reads.download(connection, request, reads.find(catalog, name, request))
             case "GET" | "HEAD", None, _ if request.path.startswith(f"/{BUCKET}/"):
                 name = unquote(request.path.removeprefix(f"/{BUCKET}/"))
-                reads.download(connection, request, reads.find(catalog, name, request))
+                await reads.download(connection, request, reads.find(catalog, name, request))
             case "GET", "", ["o", name]:
-                connection.reply_json(catalog.resource(name, reads.find(catalog, name, request)))
+                await connection.reply_json(
+                    catalog.resource(name, reads.find(catalog, name, request))
+                )
             case "GET", "", ["o"] if "matchGlob" not in request.query:
-                connection.reply_json(catalog.page(request.query))
+                await connection.reply_json(catalog.page(request.query))
             case "GET", "", [] | ["storageLayout"]:
-                connection.reply_json(_BUCKET_RESOURCE)
+                await connection.reply_json(_BUCKET_RESOURCE)
             case "GET", "", ["iam", "testPermissions"]:
                 verbs = ("create", "delete", "get", "list", "update")
                 granted = [f"storage.objects.{verb}" for verb in verbs]
-                connection.reply_json(json.dumps({"permissions": granted}))
+                await connection.reply_json(json.dumps({"permissions": granted}))
             case _, "/upload", ["o"]:
-                self._writes.upload(connection, request)
+                await self._writes.upload(connection, request)
             case "POST", "", ["o", name, "compose"]:
-                self._writes.compose(connection, request, name)
+                await self._writes.compose(connection, request, name)
             case "POST", "", ["o", name, "moveTo" | "rewriteTo" | "copyTo" as verb, *_, "o", to]:
-                self._writes.copy(connection, request, name, verb, to)
+                await self._writes.copy(connection, request, name, verb, to)
             case "DELETE", "", ["o", name]:
                 reads.find(catalog, name, request)
                 catalog.delete(name)
-                connection.reply(204)
+                await connection.reply(204)
             case "POST", None, _ if request.path.startswith("/batch/"):
-                self._writes.batch(connection)
+                await self._writes.batch(connection)
             case _:
                 message = f"The benchmark server lacks {request.method} {request.path}"
                 print(message, request.query, file=sys.stderr)
@@ -101,9 +108,8 @@ def main() -> None:
     catalog = Catalog(url, *pickle.load(sys.stdin.buffer))
     gc.freeze()
     network = Network()
-    threading.Thread(
-        target=_Service(catalog, network).accept, args=(listener,), daemon=True
-    ).start()
+    serving = _Service(catalog, network).accept(listener)
+    threading.Thread(target=uvloop.run, args=(serving,), daemon=True).start()
     answer(url)
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while True:

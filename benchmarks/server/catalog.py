@@ -8,11 +8,13 @@ import json
 import re
 import threading
 from collections.abc import Iterable, Mapping
+from json.encoder import encode_basestring
 from typing import NamedTuple
 
 BUCKET = "bench"
 GENERATION = 1_700_000_000_000_000
 _PAGE_ITEMS = 1000
+_NAME, _LINK = "\0", "\1"
 _TIME = '"2026-01-01T00:00:00.000Z"'
 
 # Every field that the service sends by default, since parsing them is part of a listing's cost.
@@ -90,14 +92,10 @@ class Catalog:
             self.delete(name)
 
     def resource(self, name: str, entry: Entry, fields: str = "") -> str:
-        return _template(fields) % {
-            "name": json.dumps(name)[1:-1],
-            "link": name.replace("%", "%25").replace("/", "%2F"),
-            "url": self.url,
-            "generation": entry.generation,
-            "size": entry.size,
-            "crc32c": encode_crc32c(entry.crc32c),
-        }
+        text = _template(self.url, fields, entry.generation, entry.size, entry.crc32c)
+        escaped = encode_basestring(name)[1:-1]
+        link = escaped.replace("%", "%25").replace("/", "%2F")
+        return text.replace(_LINK, link).replace(_NAME, escaped)
 
     def page(self, query: Mapping[str, str]) -> str:
         """One page of a listing. Its cost follows the page's length, not the bucket's."""
@@ -142,7 +140,10 @@ class Catalog:
         return bisect.bisect_right(self._names, prefix, key=lambda name: name[: len(prefix)])
 
 
-@functools.cache
-def _template(fields: str) -> str:
+@functools.lru_cache(maxsize=1024)
+def _template(url: str, fields: str, generation: int, size: int, crc32c: int) -> str:
+    """A resource that lacks only its name. The objects of a large listing all share one."""
     asked = fields.split(",") if fields else _FIELDS
-    return "{" + ",".join(f'"{key}":{text}' for key, text in _FIELDS.items() if key in asked) + "}"
+    members = ",".join(f'"{key}":{text}' for key, text in _FIELDS.items() if key in asked)
+    values = {"url": url, "generation": generation, "size": size, "crc32c": encode_crc32c(crc32c)}
+    return "{" + members % (values | {"name": _NAME, "link": _LINK}) + "}"

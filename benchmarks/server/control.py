@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.server.catalog import Entry
-from benchmarks.server.wire import Profile
+from benchmarks.server.profile import Profile
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -33,7 +33,7 @@ class Server:
         self._call("delete_uploads", None)
 
     def take_counters(self) -> Counter[str]:
-        """Return and zero `requests`, `stalled`, `bytes_pushed` and `bytes_pulled`.
+        """Return and zero `requests`, `stalled`, `bytes_pushed`, `bytes_pulled` and `cpu_ns`.
 
         Only the bytes of objects count as pulled, not those of metadata or listings.
         """

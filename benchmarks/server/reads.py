@@ -31,26 +31,26 @@ def object_headers(entry: Entry) -> dict[str, str]:
     }
 
 
-def download(connection: Connection, request: Request, entry: Entry) -> None:
+async def download(connection: Connection, request: Request, entry: Entry) -> None:
     headers = "".join(f"{name}: {value}\r\n" for name, value in object_headers(entry).items())
     headers += (
         f'ETag: "{entry.generation}"\r\nLast-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n'
         "Content-Type: application/octet-stream\r\nAccept-Ranges: bytes\r\n"
     )
     if request.method == "HEAD":
-        connection.send_head(200, entry.size, headers)
+        await connection.send_head(200, entry.size, headers)
         return
     status, start, stop = 200, 0, entry.size
     if "range" in request.headers:
         status, (start, stop) = 206, _parse_range(request.headers["range"], entry.size)
         headers += f"Content-Range: bytes {start}-{stop - 1}/{entry.size}\r\n"
-    connection.stall_if_due()
+    await connection.stall_if_due()
     if entry.path is not None:
-        connection.send_head(status, stop - start, headers)
-        connection.send_file(entry.path, entry.period or entry.size, start, stop)
+        period = entry.period or entry.size
+        await connection.reply_file(status, headers, entry.path, period, range(start, stop))
     elif entry.pieces is not None:
         connection.network.count("bytes_pulled", stop - start)
-        connection.reply(status, _cut(entry.pieces, start, stop), headers)
+        await connection.reply(status, _cut(entry.pieces, start, stop), headers)
     else:
         raise HttpError(400, "This upload's bytes were dropped: use a profile with keep_uploads")
 

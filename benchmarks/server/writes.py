@@ -36,10 +36,6 @@ class _Upload:
         if self.keep or self.size <= _KEPT_BYTES:
             self.pieces.append(bytes(data))
 
-    def receive(self, connection: Connection, size: int) -> None:
-        for view in connection.read_slices(size):
-            self.add(view)
-
     def entry(self) -> Entry:
         whole = self.keep or self.size <= _KEPT_BYTES
         return Entry(self.size, self.crc32c, pieces=tuple(self.pieces) if whole else None)
@@ -50,56 +46,56 @@ class Writes:
         self._catalog = catalog
         self._sessions: dict[str, _Upload] = {}
 
-    def upload(self, connection: Connection, request: Request) -> None:
+    async def upload(self, connection: Connection, request: Request) -> None:
         if "transfer-encoding" in request.headers:
             raise HttpError(411, "The benchmark server needs a Content-Length")
         if "upload_id" in request.query:
-            self._continue_session(connection, request)
+            await self._continue_session(connection, request)
             return
         keep = connection.network.profile.keep_uploads
         upload = _Upload(request.query.get("name", ""), request, keep)
         kind = request.query.get("uploadType")
         if kind == "resumable":
-            upload.name = upload.name or json.loads(connection.read_rest())["name"]
+            upload.name = upload.name or json.loads(await connection.read_rest())["name"]
             session = uuid.uuid4().hex
             self._sessions[session] = upload
             location = f"{self._catalog.url}{request.path}?uploadType=resumable&upload_id={session}"
-            connection.reply(200, headers=f"Location: {location}\r\n")
+            await connection.reply(200, headers=f"Location: {location}\r\n")
             return
         if kind == "multipart":
-            _receive_multipart(connection, upload)
+            await _receive_multipart(connection, upload)
         else:
-            upload.receive(connection, connection.unread)
-        self._finish(connection, request, upload)
+            await connection.read_body(connection.unread, upload.add)
+        await self._finish(connection, request, upload)
 
-    def _continue_session(self, connection: Connection, request: Request) -> None:
+    async def _continue_session(self, connection: Connection, request: Request) -> None:
         session = request.query["upload_id"]
         if (upload := self._sessions.get(session)) is None:
             raise HttpError(404, "No such upload")
         if request.method == "DELETE":
             del self._sessions[session]
-            connection.reply(499)
+            await connection.reply(499)
             return
         whole = f"bytes 0-/{connection.unread}"
         span, _, total = request.headers.get("content-range", whole)[6:].partition("/")
         if span != "*" and int(span.partition("-")[0]) != upload.size:
             raise HttpError(400, f"The chunk {span} does not start at {upload.size}")
-        upload.receive(connection, connection.unread)
+        await connection.read_body(connection.unread, upload.add)
         if total == str(upload.size):
             del self._sessions[session]
-            self._finish(connection, request, upload)
+            await self._finish(connection, request, upload)
             return
         stored = f"Range: bytes=0-{upload.size - 1}\r\n" if upload.size else ""
         if "x-guploader-no-308" in request.headers:
-            connection.reply(200, headers=f"{stored}X-HTTP-Status-Code-Override: 308\r\n")
+            await connection.reply(200, headers=f"{stored}X-HTTP-Status-Code-Override: 308\r\n")
         else:
-            connection.reply(308, headers=stored)
+            await connection.reply(308, headers=stored)
 
-    def _finish(self, connection: Connection, last: Request, upload: _Upload) -> None:
+    async def _finish(self, connection: Connection, last: Request, upload: _Upload) -> None:
         claimed = re.search("crc32c=([^,]+)", last.headers.get("x-goog-hash", ""))
         if claimed and claimed[1] != encode_crc32c(upload.crc32c):
             raise HttpError(400, "The CRC32C does not match the bytes")
-        connection.reply_json(self._publish(upload.name, upload.entry(), upload.request))
+        await connection.reply_json(self._publish(upload.name, upload.entry(), upload.request))
 
     def _publish(self, name: str, entry: Entry, request: Request) -> str:
         check_precondition(self._catalog.get(name), request)
@@ -110,8 +106,8 @@ class Writes:
             raise HttpError(404, f"No such object: {name}")
         return entry
 
-    def compose(self, connection: Connection, request: Request, name: str) -> None:
-        body = json.loads(connection.read_rest())
+    async def compose(self, connection: Connection, request: Request, name: str) -> None:
+        body = json.loads(await connection.read_rest())
         names = [source["name"] for source in body["sourceObjects"]]
         if not 1 <= len(names) <= 32:
             raise HttpError(400, "Compose takes 1 to 32 sources")
@@ -126,9 +122,11 @@ class Writes:
         if body.get("deleteSourceObjects"):
             for part in set(names) - {name}:
                 self._catalog.delete(part)
-        connection.reply_json(resource)
+        await connection.reply_json(resource)
 
-    def copy(self, connection: Connection, request: Request, name: str, verb: str, to: str) -> None:
+    async def copy(
+        self, connection: Connection, request: Request, name: str, verb: str, to: str
+    ) -> None:
         entry = self._source(name)
         resource = self._publish(to, entry, request)
         if verb == "moveTo":
@@ -136,38 +134,38 @@ class Writes:
         elif verb == "rewriteTo":
             sizes = f'"totalBytesRewritten":"{entry.size}","objectSize":"{entry.size}"'
             resource = f'{{"done":true,{sizes},"resource":{resource}}}'
-        connection.reply_json(resource)
+        await connection.reply_json(resource)
 
-    def batch(self, connection: Connection) -> None:
+    async def batch(self, connection: Connection) -> None:
         """Answer a batch of deletions, the only kind that a writer sends."""
         calls = rf"(?is)Content-ID: *<?([^>\r\n]*).*?DELETE \S*/b/{BUCKET}/o/([^?\s]+)"
         parts = []
-        for label, name in re.findall(calls, connection.read_rest().decode()):
+        for label, name in re.findall(calls, (await connection.read_rest()).decode()):
             status = "204 No Content" if self._catalog.delete(unquote(name)) else "404 Not Found"
             parts.append(
                 f"--batch\r\nContent-Type: application/http\r\nContent-ID: <response-{label}>\r\n"
                 f"\r\nHTTP/1.1 {status}\r\nContent-Length: 0\r\n\r\n\r\n"
             )
         body = f"{''.join(parts)}--batch--\r\n".encode()
-        connection.reply(200, body, "Content-Type: multipart/mixed; boundary=batch\r\n")
+        await connection.reply(200, body, "Content-Type: multipart/mixed; boundary=batch\r\n")
 
 
-def _receive_multipart(connection: Connection, upload: _Upload) -> None:
-    while not (first := connection.read_line()).strip():
+async def _receive_multipart(connection: Connection, upload: _Upload) -> None:
+    while not (first := await connection.read_line()).strip():
         pass
     delimiter = first.strip()
     newline = first[len(delimiter) :]
-    _skip_headers(connection)
+    await _skip_headers(connection)
     text = b""
-    while (line := connection.read_line()).strip() != delimiter:
+    while (line := await connection.read_line()).strip() != delimiter:
         text += line
     metadata: dict[str, Any] = json.loads(text)
     upload.name = upload.name or metadata["name"]
-    _skip_headers(connection)
-    upload.receive(connection, connection.unread - _TAIL_BYTES)
-    upload.add(connection.read_rest().partition(newline + delimiter)[0])
+    await _skip_headers(connection)
+    await connection.read_body(connection.unread - _TAIL_BYTES, upload.add)
+    upload.add((await connection.read_rest()).partition(newline + delimiter)[0])
 
 
-def _skip_headers(connection: Connection) -> None:
-    while connection.read_line().strip():
+async def _skip_headers(connection: Connection) -> None:
+    while (await connection.read_line()).strip():
         pass

@@ -11,7 +11,7 @@ workload = Workload(
         Target("MB/s", at_least=1.5, against=["obstore"]),
         Target("MB/s", at_least=1, of="cisternfs cat_file", against=["obstore"]),
     ],
-    touch_bytes=5 * GIB // 2,
+    touch_bytes=13 * GIB // 4,
     show=["seconds", "CPU s/GiB", "extra MiB", "requests"],
 )
 
