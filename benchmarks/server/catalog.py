@@ -53,7 +53,6 @@ class Entry(NamedTuple):
     """An upload's bytes, if they were kept."""
 
 
-@functools.lru_cache(maxsize=4096)
 def encode_crc32c(value: int) -> str:
     return base64.b64encode(value.to_bytes(4, "big")).decode()
 

@@ -1,5 +1,7 @@
 """Downloads, for the JSON and XML APIs alike."""
 
+import functools
+
 from benchmarks.server.catalog import Catalog, Entry, encode_crc32c
 from benchmarks.server.wire import Connection, HttpError, Request
 
@@ -31,12 +33,19 @@ def object_headers(entry: Entry) -> dict[str, str]:
     }
 
 
+@functools.lru_cache(maxsize=16384)
+def _header_lines(size: int, crc32c: int, generation: int) -> str:
+    headers = object_headers(Entry(size, crc32c, generation=generation)) | {
+        "ETag": f'"{generation}"',
+        "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT",
+        "Content-Type": "application/octet-stream",
+        "Accept-Ranges": "bytes",
+    }
+    return "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+
+
 async def download(connection: Connection, request: Request, entry: Entry) -> None:
-    headers = "".join(f"{name}: {value}\r\n" for name, value in object_headers(entry).items())
-    headers += (
-        f'ETag: "{entry.generation}"\r\nLast-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n'
-        "Content-Type: application/octet-stream\r\nAccept-Ranges: bytes\r\n"
-    )
+    headers = _header_lines(entry.size, entry.crc32c, entry.generation)
     if request.method == "HEAD":
         await connection.send_head(200, entry.size, headers)
         return

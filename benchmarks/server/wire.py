@@ -6,12 +6,13 @@ a fast client spends on a small object.
 
 import asyncio
 import contextlib
+import functools
 import os
 import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl
 
@@ -61,9 +62,14 @@ class Request:
     method: str
     path: str
     """Still percent-encoded."""
-    query: dict[str, str]
+    query: Mapping[str, str]
     headers: dict[str, str] = field(default_factory=dict)
     """With names in lower case."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_query(query: str) -> Mapping[str, str]:
+    return dict(parse_qsl(query))
 
 
 class Connection:
@@ -83,7 +89,7 @@ class Connection:
         first, *lines = (await self._read_until(b"\r\n\r\n")).decode().split("\r\n")[:-2]
         method, target, _ = first.split(" ")
         path, _, query = target.partition("?")
-        request = Request(method, path, dict(parse_qsl(query)) if query else {})
+        request = Request(method, path, _parse_query(query))
         for line in lines:
             name, _, value = line.partition(":")
             request.headers[name.lower()] = value.strip()
