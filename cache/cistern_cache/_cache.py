@@ -1,0 +1,153 @@
+"""`BlockCache`: one backend's blocks, metadata and workers, put together."""
+
+import dataclasses
+import os
+import time
+import weakref
+from collections.abc import Iterator
+
+from cistern_cache._fetcher import Fetcher
+from cistern_cache._lookups import Lookups
+from cistern_cache._metadata import MAX_LISTING_ENTRIES, Clock, Metadata, Snapshot
+from cistern_cache._read import Read
+from cistern_cache._settings import CacheSettings, Counters
+from cistern_cache._sync import LOCK, Gate
+from filesystem_api import Capability, FileInfo, Filesystem, ListOptions
+
+_caches: "weakref.WeakSet[BlockCache]" = weakref.WeakSet()
+
+
+class BlockCache:
+    """A cache over any `Filesystem`. `Reader` reads through it, and `as_plugin` wraps all of it."""
+
+    def __init__(
+        self, backend: Filesystem, settings: CacheSettings, clock: Clock = time.monotonic
+    ) -> None:
+        if Capability.LOCAL in backend.capabilities:
+            settings = dataclasses.replace(
+                settings, max_bytes=0, read_ahead_bytes=0, stat_max_age_seconds=0
+            )
+        self.backend = backend
+        self.clock = clock
+        self.counters = Counters()
+        self.metadata = Metadata(settings, clock)
+        self.fetcher = Fetcher(backend, settings, self.metadata, self.counters)
+        self.lookups = Lookups(self.fetcher, self.metadata)
+        with LOCK:
+            _caches.add(self)
+
+    @property
+    def settings(self) -> CacheSettings:
+        return self.fetcher.settings
+
+    def resize(self, max_bytes: int, read_ahead_bytes: int) -> None:
+        """Change the two memory budgets."""
+        if Capability.LOCAL not in self.backend.capabilities:
+            with LOCK:
+                self.fetcher.resize(max_bytes, read_ahead_bytes)
+
+    def stat(self, path: str, version: str | None = None, *, complete: bool = True) -> FileInfo:
+        """Describe a file or directory. Unless `complete`, what a read found out will do."""
+        answers: list[Snapshot] = []
+        gate = Gate()
+        read = Read(lambda _: gate.open())
+
+        def found(read: Read, snapshot: Snapshot) -> None:
+            answers.append(snapshot)
+            gate.open()
+
+        try:
+            if complete:
+                self.lookups.stat(read, found, path, version)
+            else:
+                self.lookups.locate(read, found, path, version, None)
+            while not gate.wait():
+                pass
+        except BaseException as error:
+            read.stop(error)
+            raise
+        if read.error is not None:
+            raise read.error
+        return answers[0].info
+
+    def listing(self, path: str, options: ListOptions) -> Iterator[FileInfo]:
+        """List a directory, and remember its entries as if each had been asked for."""
+        metadata = self.metadata
+        with LOCK:
+            known = metadata.get_listing(path, options)
+            question = metadata.ask(path)
+        try:
+            if known is not None:
+                yield from known
+                return
+            entries: list[FileInfo] = []
+            for info in self.backend.list(path, options):
+                short = len(entries) < MAX_LISTING_ENTRIES
+                if short:
+                    entries.append(info)
+                if not (info.is_directory or options.versions) and metadata.is_fresh(
+                    question.asked_at
+                ):
+                    slim = info if short else info._replace(details=None)
+                    snapshot = Snapshot.of(info.path, slim, question.asked_at, short)
+                    with LOCK:
+                        metadata.put(question, snapshot)
+                yield info
+            if len(entries) < MAX_LISTING_ENTRIES:
+                files = {info.path for info in entries if not info.is_directory}
+                with LOCK:
+                    metadata.put_listing(question, options, entries)
+                    for info in entries:
+                        # A name that is both is the file. A bucket's record is its own to give.
+                        if info.is_directory and info.path not in files and path:
+                            snapshot = Snapshot.of(info.path, info, question.asked_at, True)
+                            metadata.put(question, snapshot)
+        finally:
+            metadata.questions.discard(question)  # Without the lock: the collector may run this.
+
+    def forget(self, path: str | None) -> None:
+        """Stop trusting what is known about one file or all. Blocks stay: they have versions."""
+        with LOCK:
+            self.metadata.forget(path)
+
+    def purge(self, path: str | None) -> None:
+        """Drop the metadata and blocks of one file or all, here and in the tiers beneath."""
+        with LOCK:
+            self.metadata.forget(path)
+            store = self.fetcher.planner.store
+            for extent in store.extents(path):
+                store.drop(extent)
+        self.backend.flush_caches(path)
+
+    def stats(self) -> dict[str, float]:
+        with LOCK:
+            planner = self.fetcher.planner
+            return dataclasses.asdict(self.counters) | {
+                "cached_bytes": planner.store.used_bytes,
+                "ahead_bytes": planner.read_ahead.held_bytes,
+            }
+
+
+def announce_change(path: str | None) -> None:
+    """Tell every cache in the process that it changed a file, or with `None` any number of them.
+
+    Caches over other stores just ask once more about a file of that name.
+    """
+    with LOCK:
+        for cache in _caches:
+            cache.metadata.forget(path)
+
+
+def _after_fork() -> None:
+    consistent = not LOCK.locked()
+    LOCK._at_fork_reinit()  # type: ignore[attr-defined]
+    for cache in _caches:
+        cache.lookups.running.clear()
+        cache.metadata.questions.clear()
+        if not consistent:
+            cache.metadata.forget(None)
+        cache.fetcher.after_fork(consistent)
+        cache.counters.reset()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,213 @@
+"""Finding out which version a path has: one request for a path, however many callers ask.
+
+A reader's lookup is a *probe* where it can be: an unpinned read of the first bytes it wants, whose
+reply also tells the size and version. So a small object costs one request. `LOCK` guards the table
+of lookups and their waiters.
+"""
+
+from collections.abc import Callable
+
+from cistern_cache._fetcher import Fetcher
+from cistern_cache._metadata import Metadata, Snapshot
+from cistern_cache._planner import Manner
+from cistern_cache._read import Read
+from cistern_cache._settings import KIB
+from cistern_cache._store import Extent, Span
+from cistern_cache._sync import LOCK
+from cistern_cache._workers import Job
+from filesystem_api import Capability, Code, FileInfo, RandomAccessFile, exception_for
+from filesystem_api.buffers import new_bytes
+
+Found = Callable[[Read, Snapshot], None]
+"""Takes a read on, once its file is known. It reports its own failures to the read."""
+
+# A probe's buffer costs only the pages that the reply fills, and most such objects are small.
+_PROBE_COST_BYTES = 256 * KIB
+
+
+class _Lookup(Job):
+    __slots__ = ("file", "lookups", "probe", "question", "version", "waiters", "wanted")
+
+    def __init__(self, lookups: "Lookups", path: str, version: str | None) -> None:
+        super().__init__(0)
+        self.lookups = lookups
+        self.question = lookups.metadata.ask(path)
+        self.version = version
+        self.probe: Span | None = None
+        self.wanted: tuple[int | None, Manner] = (None, Manner())
+        """Where the read that asked for the probe ends, and its manner."""
+        self.waiters: dict[Read, Found] = {}
+        self.file: RandomAccessFile | None = None
+
+    def withdraw(self, read: Read) -> None:
+        self.waiters.pop(read, None)
+        if not self.waiters:
+            self._close()
+            if self.file is not None:
+                self.file.cancel()
+
+    def run(self) -> None:
+        lookups, path = self.lookups, self.question.path
+        try:
+            if not self.waiters:
+                return
+            info, data = self._ask()
+        except Exception as error:
+            with LOCK:
+                waiters = self._close()
+                if isinstance(error, FileNotFoundError) and lookups.metadata.get(path):
+                    lookups.metadata.forget(path)
+            for read in waiters:
+                read.stop(error)
+            return
+        snapshot = Snapshot.of(path, info, self.question.asked_at, self.probe is None)
+        with LOCK:
+            waiters = self._close()
+            if self.version is None and waiters:
+                lookups.metadata.put(self.question, snapshot)
+            store = lookups.fetcher.planner.store
+            extents = self._adopt(snapshot, data) if data else []
+        try:
+            for read, found in waiters.items():
+                found(read, snapshot)
+        finally:
+            with LOCK:
+                if store is lookups.fetcher.planner.store:
+                    for extent in extents:
+                        store.settle(extent)
+
+    def _ask(self) -> tuple[FileInfo, bytes]:
+        backend, path = self.lookups.fetcher.backend, self.question.path
+        if self.probe is None:
+            return backend.stat(path, self.version), b""
+        start, end = self.probe
+        data, view = new_bytes(end - start, huge_pages=False)
+        with backend.new_random_access_file(path) as file:
+            self.file = file
+            try:
+                length, info = file.read(start, view, self.version)
+            finally:
+                with LOCK:
+                    self.file = None
+        if length != max(min(end, info.size) - start, 0):
+            message = f"got {length} bytes at offset {start} of {info.size}"
+            raise exception_for(Code.DATA_LOSS, message, file.url)
+        return info, data[:length]
+
+    def _adopt(self, snapshot: Snapshot, data: bytes) -> list[Extent]:
+        assert self.probe is not None
+        fetcher, start, size = self.lookups.fetcher, self.probe[0], snapshot.info.size
+        fetcher.counters.fetches += 1
+        fetcher.counters.fetched_bytes += len(data)
+        end, manner = self.wanted
+        keep = fetcher.keeps(snapshot, (size if end is None else min(end, size)) - start, manner)
+        extents = fetcher.planner.adopt(snapshot.key, (start, start + len(data)), keep)
+        for extent in extents:
+            extent.content = data[extent.start - start : extent.end - start]
+        return extents
+
+    def _close(self) -> dict[Read, Found]:
+        """Take no more waiters, and return those there are. Requires the lock."""
+        key = (self.question.path, self.version)
+        if self.lookups.running.get(key) is self:
+            del self.lookups.running[key]
+        self.lookups.metadata.questions.discard(self.question)
+        waiters, self.waiters = self.waiters, {}
+        return waiters
+
+
+class Lookups:
+    def __init__(self, fetcher: Fetcher, metadata: Metadata) -> None:
+        self.fetcher = fetcher
+        self.metadata = metadata
+        self.running: dict[tuple[str, str | None], _Lookup] = {}
+        self._local = Capability.LOCAL in fetcher.backend.capabilities
+
+    def stat(self, read: Read, found: Found, path: str, version: str | None) -> None:
+        """Call `found` with all that `stat` tells, or stop `read` with the failure."""
+        self._find(read, found, path, version, True, None)
+
+    def locate(
+        self,
+        read: Read,
+        found: Found,
+        path: str,
+        version: str | None,
+        wanted: tuple[int, int | None, Manner] | None,
+    ) -> None:
+        """Like `stat`, but only size and version matter, and a span is `wanted` next."""
+        self._find(read, found, path, version, False, wanted)
+
+    def measure(self, read: Read, found: Found, path: str, version: str | None) -> None:
+        """Like `locate`, but by a read: the metadata of a growing file lags behind its size."""
+        with LOCK:
+            lookup = _Lookup(self, path, version)
+            lookup.probe = (0, 1)
+            self._join(lookup, read, found)
+            self.fetcher.workers.demanded.appendleft(lookup)
+            self.fetcher.workers.dispatch()
+
+    def _find(
+        self,
+        read: Read,
+        found: Found,
+        path: str,
+        version: str | None,
+        complete: bool,
+        wanted: tuple[int, int | None, Manner] | None,
+    ) -> None:
+        fetcher, metadata = self.fetcher, self.metadata
+        if self._local:
+            info = fetcher.backend.stat(path, version)
+            found(read, Snapshot.of(path, info, metadata.clock(), True))
+            return
+        with LOCK:
+            known = metadata.get(path)
+            if (
+                known is None
+                or not (known.complete if complete else known.stable)
+                or version not in (None, known.info.version)
+            ):
+                self._ask(read, found, path, version, complete, wanted)
+                return
+            fetcher.counters.stat_hits += 1
+        found(read, known)
+
+    def _ask(
+        self,
+        read: Read,
+        found: Found,
+        path: str,
+        version: str | None,
+        complete: bool,
+        wanted: tuple[int, int | None, Manner] | None,
+    ) -> None:
+        if read.error is not None:
+            return
+        fetcher = self.fetcher
+        other = self.running.get((path, version))
+        if (
+            other is not None
+            and not other.question.outdated
+            and self.metadata.is_fresh(other.question.asked_at)
+            and not (complete and other.probe)
+        ):
+            read.own = False
+            self._join(other, read, found)
+            return
+        lookup = _Lookup(self, path, version)
+        self._join(lookup, read, found)
+        # Bytes that are cached or on their way are probably still right: do not fetch them again.
+        if wanted is None or other is not None or fetcher.planner.store.has_path(path):
+            fetcher.workers.demanded.appendleft(lookup)
+        else:
+            lookup.probe = start, end = fetcher.planner.probe(*wanted)
+            lookup.wanted = wanted[1:]
+            lookup.buffer_bytes = min(end - start, _PROBE_COST_BYTES)
+            fetcher.workers.demanded.append(lookup)
+        fetcher.workers.dispatch()
+        self.running[path, version] = lookup
+
+    def _join(self, lookup: _Lookup, read: Read, found: Found) -> None:
+        lookup.waiters[read] = found
+        read.suppliers.append(lookup)

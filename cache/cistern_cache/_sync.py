@@ -1,0 +1,58 @@
+"""The one lock behind every cache in the process, and keeping finalizers away from it.
+
+Sections under the lock are short and do no I/O, and only one thread runs Python at a time, so a
+lock for each cache would gain nothing. With one, there is no lock order to keep, and a forked
+child can tell at a glance whether it inherited anything half done.
+"""
+
+import gc
+import threading
+from collections.abc import Callable
+
+LOCK = threading.Lock()
+
+_collector: int | None = None
+
+
+def _note_collection(
+    phase: str, info: object, ident: Callable[[], int] = threading.get_ident
+) -> None:
+    global _collector
+    _collector = ident() if phase == "start" else None
+
+
+gc.callbacks.append(_note_collection)
+
+
+def outside_collection(action: Callable[[], object]) -> None:
+    """Run `action` now or, if the garbage collector is the caller, on a thread of its own.
+
+    A collection can start at any allocation, so its finalizers may find this very thread holding
+    a lock that `action` needs, or in the middle of the request that it would wait for.
+    """
+    if _collector == threading.get_ident():
+        threading.Thread(target=action, name="cisternfs-finalizer", daemon=False).start()
+    else:
+        action()
+
+
+class Gate:
+    """Opens once. Cheaper than `threading.Event`, and safe to open from a finalizer."""
+
+    __slots__ = ("_lock", "is_open")
+
+    def __init__(self) -> None:
+        self.is_open = False
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def open(self) -> None:
+        if not self.is_open:
+            self.is_open = True
+            self._lock.release()
+
+    def wait(self) -> bool:
+        """Wait a moment at most, since a Ctrl-C that another thread took wakes nobody."""
+        if not self.is_open and self._lock.acquire(timeout=0.25):
+            self._lock.release()
+        return self.is_open
