@@ -1,0 +1,60 @@
+"""A fast, cached, checked Google Cloud Storage filesystem for machine-learning jobs."""
+
+import importlib
+import logging
+from typing import TYPE_CHECKING, Any
+
+from filesystem_api import DataLossError, ObjectChangedError
+
+if TYPE_CHECKING:
+    from cisternfs._engine import stats
+    from cisternfs._fsspec._gcs import CisternFileSystem
+    from cisternfs._register import register
+    from cisternfs.tensors import (
+        iter_tensors,
+        load_into,
+        load_tensors,
+        open_tensors,
+        save_tensors,
+    )
+
+__all__ = [
+    "CisternFileSystem",
+    "DataLossError",
+    "ObjectChangedError",
+    "iter_tensors",
+    "load_into",
+    "load_tensors",
+    "open_tensors",
+    "register",
+    "save_tensors",
+    "stats",
+]
+
+# Each name is imported on first use, so that a program pays only for what it needs. A name that
+# is its module's last part is the module itself.
+_MODULES = {
+    "CisternFileSystem": "_fsspec._gcs",
+    "iter_tensors": "tensors",
+    "load_into": "tensors",
+    "load_tensors": "tensors",
+    "open_tensors": "tensors",
+    "register": "_register",
+    "save_tensors": "tensors",
+    "stats": "_engine",
+}
+
+logging.getLogger("cisternfs").addHandler(logging.NullHandler())
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'cisternfs' has no attribute {name!r}")
+        module = importlib.import_module(f"cisternfs.{_MODULES[name]}")
+        globals()[name] = value = module if _MODULES[name] == name else getattr(module, name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from cisternfs.cli import main
+
+main()

@@ -1,0 +1,153 @@
+"""Engines: a plugin instance with its cache, shared by all who ask with the same options."""
+
+import collections
+import os
+import weakref
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from cistern_cache import BlockCache, Reader, cached_filesystem
+from cisternfs import _gcs_options, _listing
+from cisternfs._gzip import decoding_cache
+from cisternfs._settings import KEYWORDS, Settings, chosen_values, fitted_settings
+from filesystem_api import FileInfo, Filesystem, Plugin, registry, split_url
+
+_GAUGES = ("cached_bytes", "ahead_bytes", "concurrency_limit")
+
+
+class Engine:
+    def __init__(self, plugin: Plugin, options: Mapping[str, Any], chosen: dict[str, Any]) -> None:
+        self._chosen = chosen
+        self._settings = fitted_settings(chosen)
+        self._inherited = False
+        if plugin.schemes[0] in _gcs_options.SCHEMES:
+            options = {**options, **_gcs_options.tuning_options(self._settings)}
+        self.cache = BlockCache(Filesystem(plugin, options), self._settings.for_cache())
+        self.files = cached_filesystem(self.cache)
+        """Every op, through the cache. It deals in stored bytes; `open` decodes."""
+        self._decoded = decoding_cache(self.cache)
+        weakref.finalize(self, _retired.append, self.files).atexit = False
+
+    @property
+    def settings(self) -> Settings:
+        if self._inherited:  # Only now can a loader worker tell that it is one.
+            self._inherited = False
+            self._settings = fitted = fitted_settings(self._chosen)
+            self.cache.resize(fitted.read_cache_max_bytes, fitted.read_ahead_bytes)
+        return self._settings
+
+    def open(self, path: str, version: str | None = None, *, decode: bool = True) -> Reader:
+        """Return a reader, without I/O. Unless `decode`, gzip objects give their stored bytes."""
+        if self._inherited:
+            _ = self.settings
+        return Reader(self.cache, path, version, self._decoded if decode else None)
+
+    def glob(self, pattern: str) -> list[FileInfo]:
+        """Return the files and directories that match, sorted by path."""
+        return _listing.glob(self.files, pattern)
+
+    def is_bulk(self, size: int) -> bool:
+        """Whether a job of this many bytes should go past the RAM cache."""
+        return self.cache.settings.is_bulk(size)
+
+    def stats(self) -> dict[str, float]:
+        return _with_hit_rate(dict(self.files.counters()))
+
+
+_engines: "weakref.WeakValueDictionary[Hashable, Engine]" = weakref.WeakValueDictionary()
+# The loaders and gfile hold no engine between calls, so the latest few are kept for them.
+_recent: collections.deque[Engine] = collections.deque(maxlen=8)
+_retired: list[Filesystem] = []
+_retired_totals: dict[str, float] = {}
+
+
+def resolve(
+    url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
+) -> tuple[Engine, str]:
+    """Return the engine for a URL or local path, and the path within it."""
+    scheme, path = split_url(os.fspath(url).removeprefix("cistern::"))
+    return engine_for(scheme, storage_options or {}), path if scheme else os.path.expanduser(path)
+
+
+def engine_for(scheme: str, keywords: Mapping[str, Any]) -> Engine:
+    """`keywords` are settings, and options for the scheme's plugin."""
+    identity: tuple[str | None, ...] = ()
+    if scheme in _gcs_options.SCHEMES:
+        scheme, options = "gs", _gcs_options.connection_options(keywords)
+        if options.get("token") in (None, "google_default"):
+            identity = tuple(os.environ.get(name) for name in _gcs_options.IDENTITY_VARIABLES)
+    else:
+        options = {name: value for name, value in keywords.items() if name not in KEYWORDS}
+    plugin = registry.find(scheme)
+    if plugin is None:
+        from cisternfs._bridge import plugin_for
+
+        plugin = plugin_for(scheme)
+    chosen = chosen_values(keywords)
+    key = (_Identity(plugin), _frozen(options), _frozen(chosen), identity)
+    engine = _engines.get(key)
+    if engine is None:
+        # No lock, since a fork could inherit it: of two that race, one engine is thrown away.
+        engine = _engines.setdefault(key, Engine(plugin, options, chosen))
+    if engine not in _recent:
+        _recent.append(engine)
+    _count_retired()
+    return engine
+
+
+def stats() -> dict[str, float]:
+    """Return the sum of `fs.stats()` over everything that this process has used."""
+    _count_retired()
+    totals = dict(_retired_totals)
+    for reference in _engines.valuerefs():
+        if (engine := reference()) is not None:
+            _add(totals, engine.files.counters())
+    return _with_hit_rate(totals)
+
+
+def _count_retired() -> None:
+    while _retired:
+        counters = _retired.pop().counters()
+        _add(_retired_totals, {name: counters[name] for name in counters if name not in _GAUGES})
+
+
+def _add(totals: dict[str, float], counters: Mapping[str, float]) -> None:
+    for name, value in counters.items():
+        totals[name] = totals.get(name, 0) + value
+
+
+def _with_hit_rate(totals: dict[str, float]) -> dict[str, float]:
+    read = totals.get("read_bytes")
+    return totals | {"hit_rate": totals["hit_bytes"] / read if read else 0.0}
+
+
+class _Identity:
+    """Equal only for the same object, which it keeps alive so that its id is not reused."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+def _frozen(value: object) -> Hashable:
+    if isinstance(value, Mapping):
+        return frozenset((name, _frozen(item)) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    return value if isinstance(value, Hashable) else _Identity(value)
+
+
+def _after_fork() -> None:
+    _retired.clear()
+    _retired_totals.clear()
+    for reference in _engines.valuerefs():
+        if (engine := reference()) is not None:
+            engine._inherited = True
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,1 @@
+"""The fsspec classes: thin objects over a shared engine."""

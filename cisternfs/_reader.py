@@ -1,0 +1,162 @@
+"""A binary file object over a `Reader`."""
+
+import io
+import operator
+from typing import Any
+
+from cistern_cache import Checksum, Reader
+from filesystem_api.buffers import writable_bytes
+
+# Lines and tiny reads come from a private buffer, filled to the next multiple of this size.
+_BUFFER_BYTES = 32 << 10
+_TINY_BYTES = 1024
+# From this size up, workers checksum the parts of a read as they arrive.
+_LARGE_BYTES = 2 << 20
+
+
+class FileReader(io.BufferedIOBase):
+    """Reads one version. If read from start to end, the last read checks the file's CRC32C.
+
+    It holds no connection or block, so dropping it unclosed leaks nothing.
+    """
+
+    mode = "rb"
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._open = True
+        self._position = 0
+        self._buffer = b""
+        self._buffer_start = 0
+        settings = reader.cache.settings
+        block = settings.block_bytes if settings.keeps_blocks else _BUFFER_BYTES
+        self._buffer_unit = min(block, _BUFFER_BYTES)
+        self._expires = bool(settings.max_staleness_seconds)
+        self._checksum: Checksum | None = None
+        self._checked = 0  # Everything before this offset is in the checksum.
+
+    @property
+    def size(self) -> int:
+        return self._reader.size()
+
+    def readable(self) -> bool:
+        self._require_open()
+        return True
+
+    seekable = readable
+
+    def tell(self) -> int:
+        self._require_open()
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        position = operator.index(offset)
+        if whence or not self._open:
+            self._require_open()
+            if whence not in (io.SEEK_CUR, io.SEEK_END):
+                raise ValueError(f"invalid whence ({whence}, should be 0, 1 or 2)")
+            position = max(position + (self._position if whence == io.SEEK_CUR else self.size), 0)
+        elif position < 0:
+            raise ValueError(f"negative seek value {position}")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if not self._open:
+            self._require_open()
+        start = self._position
+        if size is None or (size := operator.index(size)) < 0:
+            data = self._fetch(start, None)
+        elif size >= _TINY_BYTES:
+            data = self._fetch(start, start + size)
+        else:
+            offset = self._buffered(start, size) if size else 0
+            data = self._buffer[offset : offset + size]
+        self._position = start + len(data)
+        return data
+
+    def read1(self, size: int | None = -1, /) -> bytes:
+        return FileReader.read(self, _BUFFER_BYTES if size is None or size < 0 else size)
+
+    def peek(self, size: int = 0, /) -> bytes:
+        """Return at least `size` bytes, unless the file ends first, without moving."""
+        self._require_open()
+        offset = self._buffered(self._position, min(max(size, 1), _BUFFER_BYTES))
+        return self._buffer[offset:]
+
+    def readinto(self, buffer: Any, /) -> int:
+        self._require_open()
+        view, start = writable_bytes(buffer), self._position
+        if len(view) < _TINY_BYTES:
+            data = FileReader.read(self, len(view))
+            view[: len(data)] = data
+            return len(data)
+        checksum = self._checksum_for(start, len(view))
+        count = self._reader.read_into(start, view, sequential=True, checksum=checksum)
+        self._note(start, view[:count], checksum)
+        self._position = start + count
+        return count
+
+    readinto1 = readinto
+
+    def readline(self, size: int | None = -1, /) -> bytes:
+        self._require_open()
+        position = self._position
+        left = -1 if size is None else size
+        parts = []
+        while left:
+            offset = self._buffered(position, 1)
+            end = self._buffer.find(b"\n", offset) + 1 or len(self._buffer)
+            part = self._buffer[offset : end if left < 0 else min(end, offset + left)]
+            parts.append(part)
+            position += len(part)
+            left -= len(part)
+            if not part or part[-1] == 10:
+                break
+        self._position = position
+        return b"".join(parts)
+
+    def close(self) -> None:
+        self._open = False
+        self._buffer = b""
+        super().close()
+
+    def _require_open(self) -> None:
+        if not self._open:
+            raise ValueError("I/O operation on closed file")
+
+    def _buffered(self, start: int, size: int) -> int:
+        """Have the buffer hold `size` bytes from `start`, if the file has them; return where."""
+        offset = start - self._buffer_start
+        if self._expires and not self._reader.is_confirmed():
+            self._buffer = b""
+        if offset >= 0 and offset + size <= len(self._buffer):
+            return offset
+        kept = self._buffer[offset:] if offset >= 0 else b""
+        end = start + size
+        self._buffer = kept + self._fetch(start + len(kept), end + -end % self._buffer_unit)
+        self._buffer_start = start
+        return 0
+
+    def _fetch(self, start: int, end: int | None) -> bytes:
+        if start > self._checked:  # The usual case in random access, kept short.
+            return self._reader.read_bytes(start, end, sequential=True)
+        checksum = self._checksum_for(start, _LARGE_BYTES if end is None else end - start)
+        data = self._reader.read_bytes(start, end, sequential=True, checksum=checksum)
+        self._note(start, data, checksum)
+        return data
+
+    def _checksum_for(self, start: int, length: int) -> Checksum | None:
+        """Return the running checksum if the transfer should add to it, rather than `_note`."""
+        if start == 0:
+            self._checksum, self._checked = self._reader.checksum(), 0
+        elif start != self._checked or length < _LARGE_BYTES:
+            return None
+        return self._checksum
+
+    def _note(self, start: int, data: bytes | memoryview, added_to: Checksum | None) -> None:
+        end = start + len(data)
+        if self._checksum is not None and start <= self._checked < end:
+            if added_to is None:
+                self._checksum.add(self._checked, memoryview(data)[self._checked - start :])
+            self._checked = end

@@ -1,0 +1,119 @@
+"""Settings: each is a `GCS_*` variable and a keyword, and the keyword wins."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from cistern_cache import CacheSettings
+from cisternfs._memory import memory_per_process
+
+MIB = 1 << 20
+
+
+class Kind(NamedTuple):
+    """A type of value: how it is parsed, and how an error describes it."""
+
+    parse: Callable[[Any], Any]
+    accepts: str
+
+
+def _number(value: Any) -> float:
+    number = float(value)
+    if isinstance(value, bool) or not 0 <= number < math.inf:
+        raise ValueError(value)
+    return number
+
+
+def _whole(value: Any, least: int = 0, most: float = math.inf) -> int:
+    number = _number(value)
+    if not (number.is_integer() and least <= number <= most):
+        raise ValueError(value)
+    return int(number)
+
+
+_SIZE = Kind(
+    lambda value: math.ceil(_number(value) * MIB), "a number of MiB with no unit, like 512 or 0.25"
+)
+_SECONDS = Kind(_number, "a number of seconds with no unit, like 5 or 0.5")
+_MICROSECONDS = Kind(lambda value: _number(value) / 1e6, "a number of microseconds with no unit")
+_COUNT = Kind(_whole, "a whole number, 0 or more")
+_CONNECTIONS = Kind(lambda value: _whole(value, 1, 4096), "a whole number from 1 to 4096")
+
+
+def _setting(variable: str, kind: Kind, default: Any = None, *, budget: bool = False) -> Any:
+    metadata = {"variable": variable, "kind": kind, "budget": budget}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Sizes are bytes and times seconds. `None` leaves a value to the GCS plugin."""
+
+    read_cache_block_bytes: int = _setting("GCS_READ_CACHE_BLOCK_SIZE_MB", _SIZE, MIB // 16)
+    read_cache_max_bytes: int = _setting(
+        "GCS_READ_CACHE_MAX_SIZE_MB", _SIZE, 512 * MIB, budget=True
+    )
+    read_cache_max_staleness: float = _setting("GCS_READ_CACHE_MAX_STALENESS", _SECONDS, 0)
+    stat_cache_max_age: float = _setting("GCS_STAT_CACHE_MAX_AGE", _SECONDS, 5)
+    stat_cache_max_entries: int = _setting("GCS_STAT_CACHE_MAX_ENTRIES", _COUNT, 250_000)
+    read_ahead_bytes: int = _setting("GCS_READ_AHEAD_MB", _SIZE, 128 * MIB, budget=True)
+    max_connections: int = _setting("GCS_MAX_CONNECTIONS", _CONNECTIONS, 128)
+    staging_bytes: int = _setting("GCS_STAGING_MB", _SIZE, 256 * MIB, budget=True)
+    write_buffer_bytes: int = _setting("GCS_WRITE_BUFFER_MB", _SIZE, 128 * MIB, budget=True)
+    connect_timeout: float | None = _setting("GCS_REQUEST_CONNECTION_TIMEOUT_SECS", _SECONDS)
+    idle_timeout: float | None = _setting("GCS_REQUEST_IDLE_TIMEOUT_SECS", _SECONDS)
+    metadata_timeout: float | None = _setting("GCS_METADATA_REQUEST_TIMEOUT_SECS", _SECONDS)
+    read_timeout: float | None = _setting("GCS_READ_REQUEST_TIMEOUT_SECS", _SECONDS)
+    write_timeout: float | None = _setting("GCS_WRITE_REQUEST_TIMEOUT_SECS", _SECONDS)
+    retry_initial_delay: float | None = _setting(
+        "GCS_RETRY_CONFIG_INIT_DELAY_TIME_US", _MICROSECONDS
+    )
+    retry_max_delay: float | None = _setting("GCS_RETRY_CONFIG_MAX_DELAY_TIME_US", _MICROSECONDS)
+    max_retries: int | None = _setting("GCS_RETRY_CONFIG_MAX_RETRIES", _COUNT)
+    retry_deadline: float | None = _setting("GCS_RETRY_DEADLINE_SECS", _SECONDS)
+
+    def for_cache(self) -> CacheSettings:
+        return CacheSettings(
+            block_bytes=self.read_cache_block_bytes,
+            max_bytes=self.read_cache_max_bytes,
+            max_staleness_seconds=self.read_cache_max_staleness,
+            stat_max_age_seconds=self.stat_cache_max_age,
+            stat_max_entries=self.stat_cache_max_entries,
+            read_ahead_bytes=self.read_ahead_bytes,
+            max_connections=self.max_connections,
+        )
+
+
+FIELDS = {field.metadata["variable"]: field for field in dataclasses.fields(Settings)}
+"""By variable."""
+KEYWORDS = {variable.removeprefix("GCS_").lower(): variable for variable in FIELDS}
+
+
+def chosen_values(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields that keywords or the environment set. Other keywords are passed over."""
+    values = {}
+    for keyword, variable in KEYWORDS.items():
+        source, value = keyword, keywords.get(keyword)
+        if value is None:
+            source, value = variable, os.environ.get(variable, "")
+        if isinstance(value, str) and not (value := value.strip()):
+            continue
+        field = FIELDS[variable]
+        kind: Kind = field.metadata["kind"]
+        try:
+            values[field.name] = kind.parse(value)
+        except (TypeError, ValueError, OverflowError):
+            raise ValueError(f"{source} is {value!r}, but it takes {kind.accepts}") from None
+    return values
+
+
+def fitted_settings(chosen: Mapping[str, Any]) -> Settings:
+    """Add the defaults, with the budgets nobody chose shrunk to half this process's memory."""
+    budgets: dict[str, Any] = {
+        field.name: field.default for field in FIELDS.values() if field.metadata["budget"]
+    }
+    scale = min(memory_per_process() / 2 / sum(budgets.values()), 1)
+    fitted = {name: max(int(size * scale) // MIB, 1) * MIB for name, size in budgets.items()}
+    return Settings(**{**fitted, **chosen})

@@ -1,0 +1,53 @@
+"""The `cisternfs` command. Each subcommand is a function or a `typer.Typer` in its own module."""
+
+import importlib
+import os
+import sys
+
+import typer
+
+from cisternfs.cli._terminal import printable
+from filesystem_api import PluginError
+
+# In the order that `--help` shows them: name, then module and attribute.
+_COMMANDS = {
+    "demo": "_demo:demo",
+    "load": "_load:load",
+    "emulator": "_emulator:emulator",
+}
+
+
+def main() -> None:
+    """Run the command line. Exit 0 on success, 1 on failure, 2 on misuse, 130 on Ctrl-C."""
+    try:
+        _app()(prog_name="cisternfs")
+    except BrokenPipeError:
+        # Whoever read our output has seen enough. Python would complain again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (OSError, ValueError, ImportError, PluginError) as error:
+        print(f"cisternfs: {printable(_describe(error))}", file=sys.stderr)
+        sys.exit(1)
+
+
+def _app() -> typer.Typer:
+    app = typer.Typer(
+        help="Read and write cloud storage through the cisternfs cache.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,  # Its tracebacks can show local variables, tokens too.
+    )
+    for name, location in _COMMANDS.items():
+        module, _, attribute = location.partition(":")
+        command = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)

@@ -1,0 +1,36 @@
+"""Showing names, sizes and progress to a person."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that an object's name cannot drive the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def format_bytes(size: float) -> str:
+    """In decimal units, as network speeds are given."""
+    from rich.filesize import decimal
+
+    return decimal(int(size))
+
+
+def byte_progress() -> "Progress":
+    """Return a progress display for bytes, on stderr and only if that is a terminal."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    )
