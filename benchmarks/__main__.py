@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _select(patterns: list[str]) -> dict[str, Workload]:
     names = workload_names()
-    selected = {}
+    selected: dict[str, Workload] = {}
     for pattern in patterns:
         matches = fnmatch.filter(names, pattern)
         found = {name: load_workload(name) for name in matches or names}

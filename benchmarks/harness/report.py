@@ -32,7 +32,7 @@ class Verdict:
 
 def judge(workload: Workload, target: Target, results: Mapping[str, Result]) -> Verdict:
     def figure(name: str | None) -> float | None:
-        return results[name].median(target.measure) if name in results else None
+        return results[name].median(target.measure) if name and name in results else None
 
     value = judged = figure(target.of)
     rival = ratio = None

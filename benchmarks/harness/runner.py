@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -21,8 +22,8 @@ from benchmarks.harness.workload import GIB, MIB, UNSHAPED, Contender, Workload
 from benchmarks.server.control import Server
 from benchmarks.server.tls import Nginx
 
-# The caller's settings, credentials and proxies stay away from the contenders.
-_HIDDEN_PREFIXES = ("GCS_", "GCSFS_", "GOOGLE_", "CISTERNFS_", "RUNAI_", "SSL_CERT_", "CURL_CA_")
+# The caller's settings, credentials, certificates and proxies stay away from the contenders.
+_HIDDEN = re.compile(r"(?i)(GCS|GCSFS|GOOGLE|CISTERNFS|RUNAI|SSL_CERT)_.*|.*_(CA_BUNDLE|PROXY)")
 _PROFILER_START_SECONDS = 1.0
 
 
@@ -143,9 +144,7 @@ class _Bench:
 
     def _environment(self, endpoint: str) -> dict[str, str]:
         inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(_HIDDEN_PREFIXES) and not name.lower().endswith("_proxy")
+            name: value for name, value in os.environ.items() if not _HIDDEN.fullmatch(name)
         }
         # Without these, several clients look for credentials at a cloud metadata address.
         local = {

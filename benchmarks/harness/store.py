@@ -74,7 +74,7 @@ class Store:
     def blob(self, size: int) -> str:
         return self.blobs(1, size)[0]
 
-    def repeated(self, name: str, times: int) -> str:
+    def repeated(self, name: str, times: int, suffix: str = "") -> str:
         """An object about `times` as long as `name`, which takes no disk or page cache."""
         from filesystem_api import combine_crc32c
 
@@ -83,7 +83,7 @@ class Store:
         crc32c = 0
         for _ in range(times):
             crc32c = combine_crc32c(crc32c, piece, period)
-        repeated = f"{name}.x{times}"
+        repeated = f"{name}.x{times}{suffix}"
         self.entries[repeated] = Entry(period * times, crc32c, str(self.path(name)), period)
         return repeated
 

@@ -20,7 +20,7 @@ workload = Workload(
 )
 
 
-@workload.contender("cisternfs no stalls", limit=True)
+@workload.contender("cisternfs no stalls")
 @workload.contender("cisternfs", profile=_STALLING)
 def read_into(run: Run) -> None:
     fs, size = clients.cisternfs(run), run.size(run.data)
