@@ -1,0 +1,62 @@
+"""Saves that run behind the caller, one at a time, and whose failures must be noticed."""
+
+import concurrent.futures
+import logging
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+_log = logging.getLogger("cisternfs")
+
+
+class _Save(concurrent.futures.Future[None]):
+    """A future that knows whether anyone has asked how it ended."""
+
+    seen = False
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.seen = True
+        return error
+
+
+# Changed only by single list operations, which need no lock.
+_unchecked: list[_Save] = []
+os.register_at_fork(after_in_child=_unchecked.clear)
+
+
+def finish_earlier() -> None:
+    """Wait for the background saves so far, and raise an error that nobody has asked for."""
+    for save in list(_unchecked):
+        concurrent.futures.wait([save])
+        try:
+            _unchecked.remove(save)
+        except ValueError:
+            continue  # Another thread is reporting it.
+        if not save.seen and (error := save.exception()) is not None:
+            error.add_note("This error is from an earlier save_tensors(wait=False) call.")
+            raise error
+
+
+def start(work: Callable[[], Any], url: str) -> concurrent.futures.Future[None]:
+    """Run `work` on a thread that the interpreter waits for before it exits."""
+    save = _Save()
+    save.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            _log.error("Saving tensors to %s failed: %r", url, error)
+            save.set_exception(error)
+        else:
+            save.set_result(None)
+
+    threading.Thread(target=run, name="cisternfs-save", daemon=False).start()
+    _unchecked.append(save)
+    return save

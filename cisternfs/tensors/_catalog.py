@@ -1,0 +1,79 @@
+"""What the headers of a checkpoint say, whatever its format."""
+
+import bisect
+import math
+import operator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from cistern_cache import Reader
+from cisternfs._engine import Engine
+from cisternfs.tensors._dtypes import DType
+from cisternfs.tensors._views import MAX_DIMENSIONS, View
+
+MAX_HEADER_BYTES = 100_000_000
+"""For a safetensors header (the format's own limit), an index, a pickle and a zip directory."""
+
+
+class Deflated(NamedTuple):
+    """A compressed member of a zip archive."""
+
+    offset: int
+    stored_bytes: int
+    inflated_bytes: int
+    crc32: int
+
+
+class Entry(NamedTuple):
+    """One stored tensor."""
+
+    name: str
+    file: "TensorFile"
+    dtype: DType
+    view: View
+    """Offsets count in the file or, if there is one, in the inflated `member`."""
+    member: Deflated | None = None
+
+    @property
+    def position(self) -> tuple[int, int]:
+        """Sorts a file's entries as they lie."""
+        return (self.member or self.view).offset, self.view.offset
+
+
+@dataclass(eq=False)
+class TensorFile:
+    """One version of one file."""
+
+    engine: Engine
+    reader: Reader
+    size: int
+    entries: list[Entry] = field(default_factory=list)
+    metadata: dict[str, str] = field(default_factory=dict)
+    held: list[tuple[int, bytes]] = field(default_factory=list)
+    """Headers already read, by ascending offset, so that a checksum need not fetch them again."""
+
+    def held_bytes(self, start: int, end: int) -> memoryview | None:
+        at = bisect.bisect_right(self.held, start, key=operator.itemgetter(0))
+        offset, data = self.held[at - 1] if at else (0, b"")
+        return (
+            memoryview(data)[start - offset : end - offset] if end <= offset + len(data) else None
+        )
+
+
+class FormatError(ValueError):
+    """A parser's refusal. Whoever called the parser adds the URL."""
+
+
+def is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 63
+
+
+def checked_shape(shape: Any, itemsize: int, name: str) -> tuple[int, ...]:
+    """Return `shape` as a tuple, if numpy and torch can both describe such an array."""
+    if not isinstance(shape, list | tuple) or not all(map(is_count, shape)):
+        raise FormatError(f"the shape of tensor {name!r} is not a list of sizes")
+    if len(shape) > MAX_DIMENSIONS:
+        raise FormatError(f"tensor {name!r} has more than {MAX_DIMENSIONS} dimensions")
+    if not is_count(math.prod(filter(None, shape)) * itemsize):
+        raise FormatError(f"the shape of tensor {name!r} is too large: {shape}")
+    return tuple(shape)

@@ -1,0 +1,92 @@
+"""`load_tensors` and `iter_tensors`."""
+
+from collections.abc import Generator, Mapping
+from typing import Any
+
+from cisternfs._staging import open_device
+from cisternfs.tensors._catalog import TensorFile
+from cisternfs.tensors._frameworks import Framework, get_framework
+from cisternfs.tensors._group import load_in_group
+from cisternfs.tensors._pipeline import run_loads
+from cisternfs.tensors._plan import (
+    Load,
+    Names,
+    Request,
+    Slices,
+    choose,
+    name_filter,
+    plan_loads,
+    whole_files,
+)
+from cisternfs.tensors._sources import Urls, entries_by_name, open_files
+
+
+def load_tensors(
+    url: Urls,
+    *,
+    device: Any = "cpu",
+    framework: str = "torch",
+    dtype: Any = None,
+    names: Names | None = None,
+    slices: Slices | None = None,
+    group: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Load a checkpoint and return its tensors by name, in the order in which they are stored.
+
+    Args:
+        url: A safetensors, `.npy`, `.npz` or `torch.save` file, a Hugging Face folder or index, a
+            glob, or a list of those.
+        device: Where the tensors go, as torch names it.
+        framework: `"torch"` or `"numpy"`.
+        dtype: Casts the tensors of its kind: a floating-point dtype leaves integers alone.
+        names: Globs, each of which must match, or a predicate. Only those tensors are fetched.
+        slices: Globs mapped to indices, or a function of name and shape that returns an index or
+            `None`. Only those parts are fetched.
+        group: A `torch.distributed` process group, all of whose ranks make this call. Each fetches
+            a share and receives the rest.
+        storage_options: The keywords of `CisternFileSystem`.
+
+    Raises:
+        ValueError: A header is malformed. Nothing has been allocated.
+        ObjectChangedError: A file was replaced during the load.
+        DataLossError: A file that was loaded whole does not match its checksum.
+    """
+    request = Request(url, device, framework, dtype, names, slices, storage_options)
+    if group is not None:
+        return dict(load_in_group(request, group))
+    loads, library, checked = _plan(request)
+    tensors = dict.fromkeys(result.name for load in loads for result in load.results)
+    tensors.update(run_loads(loads, library, checked, streaming=False))
+    return tensors
+
+
+def iter_tensors(
+    url: Urls,
+    *,
+    device: Any = "cpu",
+    framework: str = "torch",
+    dtype: Any = None,
+    names: Names | None = None,
+    slices: Slices | None = None,
+    group: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Generator[tuple[str, Any], None, None]:
+    """Yield the `(name, tensor)` pairs of `load_tensors`, downloading a bounded way ahead.
+
+    Each tensor owns its memory. A checksum mismatch is raised in place of a file's last tensor.
+    """
+    request = Request(url, device, framework, dtype, names, slices, storage_options)
+    if group is not None:
+        return load_in_group(request, group)
+    return run_loads(*_plan(request), streaming=True)
+
+
+def _plan(request: Request) -> tuple[list[Load], Framework, set[TensorFile]]:
+    framework = get_framework(request.framework, request.device)
+    device = open_device(request.device)
+    wanted = name_filter(request.names)
+    entries = entries_by_name(open_files(request.url, request.storage_options, wanted))
+    choices = choose(entries.values(), wanted, request.slices)
+    checked = whole_files(entry for entry, part in choices if part is None)
+    return plan_loads(choices, framework, device, request.dtype), framework, checked

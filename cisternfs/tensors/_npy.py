@@ -1,0 +1,70 @@
+"""numpy's formats: `.npy` holds one array after a header, and `.npz` is a zip archive of those."""
+
+import ast
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from cisternfs.tensors import _zip
+from cisternfs.tensors._catalog import Entry, FormatError, TensorFile, checked_shape
+from cisternfs.tensors._dtypes import DType
+from cisternfs.tensors._views import View
+
+MAGIC = b"\x93NUMPY"
+MAX_HEADER_BYTES = 10_000  # As in numpy: evaluating a longer literal is not safe.
+
+# For each version, the bytes of the header's length and the header's encoding.
+_VERSIONS = {b"\x01\x00": (2, "latin1"), b"\x02\x00": (4, "latin1"), b"\x03\x00": (4, "utf8")}
+
+
+def parse_npy(file: TensorFile, head: bytes, name: str) -> None:
+    dtype, view = _parse(lambda count: head[:count], file.size, name)
+    file.held.append((0, head[: view.offset]))
+    file.entries.append(Entry(name, file, dtype, view))
+
+
+def parse_npz(file: TensorFile, members: Mapping[str, _zip.Member]) -> None:
+    for path, member in members.items():
+        if path.endswith(".npy"):
+            name = path.removesuffix(".npy")
+            read = functools.partial(_zip.read_member, file, member)
+            dtype, view = _parse(read, member.size, name)
+            view = view._replace(offset=member.base + view.offset)
+            file.entries.append(Entry(name, file, dtype, view, member.deflated))
+    if members and not file.entries:
+        raise FormatError("the zip archive holds neither .npy files nor a torch.save pickle")
+
+
+def _parse(read: Callable[[int], bytes], size: int, name: str) -> tuple[DType, View]:
+    """Describe the array in `size` bytes, of which `read(count)` gives the first."""
+    prefix = read(12)
+    if not prefix.startswith(MAGIC) or prefix[6:8] not in _VERSIONS:
+        raise FormatError(f"array {name!r} is not in version 1, 2 or 3 of the .npy format")
+    width, encoding = _VERSIONS[prefix[6:8]]
+    length = int.from_bytes(prefix[8 : 8 + width], "little")
+    if length > MAX_HEADER_BYTES:
+        raise FormatError(
+            f"the header of array {name!r} claims {length} bytes; the limit is {MAX_HEADER_BYTES}"
+        )
+    start = 8 + width + length
+    text = read(start)[8 + width :]
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Damage can look like deprecated syntax.
+            header = ast.literal_eval(text.decode(encoding))
+            dtype = np.lib.format.descr_to_dtype(header["descr"])
+        shape, fortran_order = header["shape"], header["fortran_order"]
+    except (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError) as error:
+        raise FormatError(f"the header of array {name!r} is damaged: {error!r:.200}") from None
+    if dtype.hasobject:
+        raise FormatError(f"array {name!r} holds pickled Python objects, which are never loaded")
+    if dtype.subdtype or not dtype.itemsize or not isinstance(fortran_order, bool):
+        raise FormatError(f"array {name!r} has an unsupported dtype or order")
+    shape = checked_shape(shape, dtype.itemsize, name)
+    view = View.contiguous(start, shape[::-1] if fortran_order else shape, dtype.itemsize)
+    if fortran_order:
+        view = view._replace(shape=shape, strides=view.strides[::-1])
+    if start + view.nbytes > size:
+        raise FormatError(f"array {name!r} ends at byte {start + view.nbytes} of only {size}")
+    return DType.of(dtype), view

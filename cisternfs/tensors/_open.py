@@ -1,0 +1,89 @@
+"""`open_tensors`: a checkpoint's headers, with tensors fetched when indexed."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from cisternfs._staging import open_device
+from cisternfs.tensors._catalog import Entry, TensorFile
+from cisternfs.tensors._frameworks import get_framework
+from cisternfs.tensors._pipeline import run_loads
+from cisternfs.tensors._plan import plan_loads, whole_files, with_index
+from cisternfs.tensors._sources import Urls, entries_by_name, open_files
+
+
+class StoredTensor:
+    """A tensor in a file. Indexing it fetches that part; `[...]` fetches all of it."""
+
+    def __init__(self, entry: Entry, framework: str, device: Any) -> None:
+        self.name = entry.name
+        self.shape = entry.view.shape
+        self.ndim = len(self.shape)
+        self.nbytes = entry.view.nbytes
+        self._entry = entry
+        self._framework = framework
+        self._device = device
+
+    @property
+    def url(self) -> str:
+        """Of the file that holds it."""
+        return self._entry.file.reader.url
+
+    @property
+    def dtype(self) -> Any:
+        """The framework's dtype that it loads as."""
+        framework = get_framework(self._framework, self._device)
+        return framework.native(framework.result_dtype(self._entry.dtype, self.name))
+
+    def __getitem__(self, index: Any) -> Any:
+        framework = get_framework(self._framework, self._device)
+        entry, part = with_index(self._entry, index if isinstance(index, tuple) else (index,))
+        loads = plan_loads([(entry, part)], framework, open_device(self._device))
+        checked = whole_files([entry] if part is None else [])
+        return dict(run_loads(loads, framework, checked, streaming=False))[self.name]
+
+    def __repr__(self) -> str:
+        return f"<StoredTensor {self.name!r} {self._entry.dtype.name}{list(self.shape)}>"
+
+
+class Checkpoint(Mapping[str, StoredTensor]):
+    """The tensors of one version of each file, by name. Thread-safe, with nothing to close."""
+
+    def __init__(self, files: list[TensorFile], framework: str, device: Any) -> None:
+        self.metadata = {key: value for file in files for key, value in file.metadata.items()}
+        """The safetensors metadata, or the numbers and strings in a `torch.save` file as text."""
+        self._entries = entries_by_name(files)
+        self._framework = framework
+        self._device = device
+
+    def __getitem__(self, name: str) -> StoredTensor:
+        return StoredTensor(self._entries[name], self._framework, self._device)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        nbytes = sum(entry.view.nbytes for entry in self._entries.values())
+        return f"<Checkpoint of {len(self)} tensors, {nbytes} bytes>"
+
+
+def open_tensors(
+    url: Urls,
+    *,
+    device: Any = "cpu",
+    framework: str = "torch",
+    storage_options: Mapping[str, Any] | None = None,
+) -> Checkpoint:
+    """Read only a checkpoint's headers. The arguments are those of `load_tensors`.
+
+    The framework is not needed until a tensor is indexed or asked for its dtype.
+    """
+    return Checkpoint(open_files(url, storage_options), framework, device)
