@@ -30,6 +30,9 @@ from filesystem_api.buffers import address_of
 
 # ctypes wraps a larger integer round. No file is this long, so the read is past the end either way.
 _MAX_OFFSET = 1 << 62
+_UNTYPED_READ = ctypes.CFUNCTYPE(ctypes.c_uint64)
+# An array is passed to C as its address.
+_borrow = (ctypes.c_char * 1).from_buffer
 
 
 class Tables(NamedTuple):
@@ -41,7 +44,7 @@ class Tables(NamedTuple):
 
 class _Pointer:
     def __init__(self, address: int | None, free: Callable[[Any], None], parent: object) -> None:
-        self._as_parameter_ = ctypes.c_void_p(address)
+        self.value = self._as_parameter_ = ctypes.c_void_p(address)
         # Not at exit: background threads may still be inside the plugin then.
         weakref.finalize(self, _free, free, address, os.getpid(), parent).atexit = False
 
@@ -60,21 +63,63 @@ class _Handle:
         del self._pointer
 
 
+class _Outputs(ctypes.Structure):
+    _fields_ = (("status", abi.Status), ("info", abi.FileInfo))
+
+
+class _ReadFrame:
+    """The arguments of one `read`, made ready for C, and its last result. One thread's at a time.
+
+    A read of 1 MiB empties the processor's cache, after which making these afresh, converting them
+    by type and building a `FileInfo` cost 15% of the read's time.
+    """
+
+    __slots__ = ("arguments", "last", "last_outputs", "memory", "offset", "outputs", "size")
+    BLANK = bytes(_Outputs(abi.Status.new(), abi.FileInfo.new()))
+
+    def __init__(self) -> None:
+        self.memory = bytearray(self.BLANK)
+        self.outputs = _Outputs.from_buffer(self.memory)
+        self.arguments = (ctypes.byref(self.outputs.info), ctypes.byref(self.outputs.status))
+        self.offset = ctypes.c_uint64()
+        self.size = ctypes.c_size_t()
+        self.last_outputs = b""
+        self.last = ReadResult(0, FileInfo(""))
+
+
 class Reader(_Handle):
     def __init__(self, ops: abi.RandomAccessFileOps, pointer: _Pointer, path: str) -> None:
         self._ops = ops
-        self._read = ops.read
+        self._read = ctypes.cast(ops.read, _UNTYPED_READ)
         self._pointer = pointer
         self._path = path
+        self._frames: list[_ReadFrame] = []
+        self._version: tuple[str | None, bytes | None] = (None, None)
 
     def read(self, offset: int, out: memoryview, version: str | None) -> ReadResult:
-        size = out.nbytes
+        pointer = self._pointer
+        known = self._version
+        if known[0] is not version:
+            known = self._version = (version, encode(version))
+        try:
+            frame = self._frames.pop()
+        except IndexError:
+            frame = _ReadFrame()
+        frame.offset.value = offset if offset < _MAX_OFFSET else _MAX_OFFSET
+        frame.size.value = size = out.nbytes
         # from_buffer refuses read-only memory, and holds `out` in place during the call.
-        start = ctypes.byref(ctypes.c_char.from_buffer(out)) if size else None
-        info = abi.FileInfo.new()
-        offset = min(offset, _MAX_OFFSET)
-        length = checked(self._read, self._pointer, offset, start, size, encode(version), info)
-        return self._result(length, size, info)
+        start = _borrow(out) if size else None
+        info, status = frame.arguments
+        length = self._read(pointer.value, frame.offset, start, frame.size, known[1], info, status)
+        result = frame.last
+        if frame.memory != frame.last_outputs or length != result[0] or length > size:
+            if frame.outputs.status.code:
+                raise failure(frame.outputs.status)
+            result = frame.last = self._result(length, size, frame.outputs.info)
+            frame.last_outputs = bytes(frame.memory)
+        frame.memory[:] = frame.BLANK
+        self._frames.append(frame)
+        return result
 
     def read_ranges(self, ranges: Sequence[Range], version: str | None) -> ReadResult:
         count = len(ranges)

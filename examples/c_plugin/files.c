@@ -22,11 +22,12 @@ static int open_file(const char *full, const char *version, cistern_file_info *i
   return -1;
 }
 
-/* ---- Reading. Each read opens the file, which is when NFS asks what has changed. ---- */
+/* ---- Reading. An unpinned read opens the file anew, which is when NFS asks what changed. ---- */
 
 typedef struct {
   store *fs;
   atomic_bool cancelled;
+  atomic_int fd; /* -1, or the first one opened, which pinned reads use. Set only once. */
   char full[PATH_MAX];
 } reader;
 
@@ -36,8 +37,17 @@ void *new_reader(void *fs, const char *path, cistern_status *status) {
     free(file);
     return NULL;
   }
-  if (file) file->fs = fs;
+  if (file) {
+    file->fs = fs;
+    file->fd = -1;
+  }
   return file;
+}
+
+static void reader_cleanup(void *handle) {
+  reader *file = handle;
+  if (file->fd >= 0) close(file->fd);
+  free(file);
 }
 
 static uint64_t read_range(reader *file, int fd, uint64_t offset, char *out, size_t size,
@@ -54,26 +64,39 @@ static uint64_t read_range(reader *file, int fd, uint64_t offset, char *out, siz
   return done;
 }
 
+/* Fill the ranges, then require the file still to have `version`: else they may be a mixture. */
+static uint64_t read_version(reader *file, int fd, size_t count, const uint64_t *offsets,
+                             void *const *outs, const size_t *sizes, const char *version,
+                             cistern_file_info *info, cistern_status *status) {
+  uint64_t total = 0;
+  for (size_t i = 0; i < count && status->code == CISTERN_OK; i++) {
+    total += read_range(file, fd, offsets[i], outs[i], sizes[i], status);
+  }
+  file->fs->bytes_read += total;
+  if (file->cancelled) cistern_fail_errno(status, ECANCELED);
+  struct stat found;
+  if (status->code == CISTERN_OK) examine(fstat(fd, &found), &found, version, info, status);
+  return total;
+}
+
 static uint64_t reader_read_ranges(void *handle, size_t count, const uint64_t *offsets,
                                    void *const *outs, const size_t *sizes, const char *version,
                                    cistern_file_info *info, cistern_status *status) {
   reader *file = handle;
   file->fs->requests++;
-  int fd = open_file(file->full, version, info, status);
+  int kept = file->fd;
+  if (version && kept >= 0) {
+    uint64_t total = read_version(file, kept, count, offsets, outs, sizes, version, info, status);
+    if (status->code != CISTERN_VERSION_CHANGED) return total;
+    status->code = CISTERN_OK; /* The version may be that of a file which has replaced this one. */
+  }
+  cistern_file_info opened = {.struct_size = sizeof opened};
+  int fd = open_file(file->full, version, &opened, status);
   if (fd < 0) return 0;
-  uint64_t total = 0;
-  for (size_t i = 0; i < count && status->code == CISTERN_OK; i++) {
-    total += read_range(file, fd, offsets[i], outs[i], sizes[i], status);
-  }
-  if (file->cancelled) cistern_fail_errno(status, ECANCELED);
-  if (status->code == CISTERN_OK) {
-    /* If the file was rewritten in place meanwhile, the bytes may be a mixture. */
-    struct stat found;
-    cistern_file_info after = {.struct_size = sizeof after};
-    examine(fstat(fd, &found), &found, info->version, &after, status);
-  }
-  close(fd);
-  file->fs->bytes_read += total;
+  uint64_t total =
+      read_version(file, fd, count, offsets, outs, sizes, opened.version, info, status);
+  int none = -1;
+  if (!atomic_compare_exchange_strong(&file->fd, &none, fd)) close(fd);
   return total;
 }
 
@@ -86,7 +109,7 @@ static void reader_cancel(void *file) { ((reader *)file)->cancelled = true; }
 
 const cistern_random_access_file_ops reader_ops = {
     .struct_size = sizeof reader_ops,
-    .cleanup = free,
+    .cleanup = reader_cleanup,
     .read = reader_read,
     .read_ranges = reader_read_ranges,
     .cancel = reader_cancel,

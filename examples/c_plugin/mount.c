@@ -8,7 +8,7 @@
  *      -I"$(python -c 'import filesystem_api; print(filesystem_api.get_include())')"
  *   CISTERNFS_PLUGINS=$PWD/libmount_plugin.so cisternfs plugins check mount://tmp
  *
- * It has no locks, threads or shared descriptors, so a fork needs no handling. Copying, and making
+ * It has no locks or threads and reads with pread, so a fork needs no handling. Copying, and making
  * or deleting a tree, are left to the host's defaults. There is no appending, which NFS cannot do
  * without risking another writer's bytes.
  */
@@ -50,7 +50,7 @@ bool locate(char out[PATH_MAX], const store *fs, const char *path, cistern_statu
   return join(out, fs->root, path, status);
 }
 
-/* Write `number` as 16 hex digits. Every read makes two versions, and snprintf is far slower. */
+/* Write `number` as 16 hex digits. Every read makes a version, and snprintf is far slower. */
 static char *put_hex(char *out, uint64_t number) {
   for (int shift = 60; shift >= 0; shift -= 4) *out++ = "0123456789abcdef"[number >> shift & 15];
   return out;

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from filesystem_api import Filesystem, ListOptions, Registry, conformance
+from filesystem_api import Filesystem, ListOptions, ObjectChangedError, Registry, conformance
 
 UNDER_SANITIZER = """
 import ctypes, gc, os, sys
@@ -52,6 +52,20 @@ def test_deleting_a_tree_never_goes_through_a_link(mount, tmp_path):
     mount.delete_recursively("link")
     paths = sorted(entry.path for entry in mount.list("", ListOptions(recursive=True)))
     assert paths == ["precious", "precious/f"]
+
+
+def test_one_handle_reads_whichever_version_it_is_pinned_to(mount, tmp_path):
+    out = memoryview(bytearray(3))
+    with mount.new_random_access_file("f") as file:
+        for data in (b"old", b"new"):
+            with mount.new_writable_file("f") as writer:
+                writer.append(data)
+            version = mount.stat("f").version
+            lengths = [file.read(offset, out, version).length for offset in (1, 1, 0)]
+            assert (lengths, bytes(out)) == ([2, 2, 3], data)
+        (tmp_path / "f").write_bytes(b"in place")
+        with pytest.raises(ObjectChangedError):
+            file.read(0, out, version)
 
 
 def test_bad_option_and_path_are_refused(mount):
