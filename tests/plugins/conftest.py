@@ -2,7 +2,9 @@ import functools
 import http.server
 import logging
 import os
+import shutil
 import subprocess
+import sys
 import threading
 import zlib
 from pathlib import Path
@@ -120,3 +122,14 @@ def web(tmp_path):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def sqlite_site(tmp_path_factory):
+    """A folder into which pip has installed the Python example, as a package of its own."""
+    folder = tmp_path_factory.mktemp("python_plugin")
+    source = shutil.copytree(EXAMPLES / "python_plugin", folder / "source")
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check"]
+    command = [sys.executable, "-m", "pip", "install", "-q", *offline, "--target", folder / "site"]
+    subprocess.run([*command, source], check=True)
+    return folder / "site"
