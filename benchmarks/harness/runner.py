@@ -75,6 +75,8 @@ def run_workload(
                         result.samples.append(bench.measure(contender))
                     except MeasurementError as error:
                         result.error = str(error)
+                    except (OSError, EOFError) as error:
+                        result.error = f"The harness or its server failed: {error!r}"
     return results
 
 

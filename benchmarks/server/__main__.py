@@ -111,7 +111,7 @@ def main() -> None:
     serving = _Service(catalog, network).accept(listener)
     threading.Thread(target=uvloop.run, args=(serving,), daemon=True).start()
     answer(url)
-    with contextlib.suppress(EOFError, KeyboardInterrupt):
+    with contextlib.suppress(EOFError):
         while True:
             match pickle.load(sys.stdin.buffer):
                 case "shape", profile:

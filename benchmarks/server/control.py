@@ -23,6 +23,7 @@ class Server:
             cwd=REPOSITORY,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            process_group=0,  # Out of Ctrl-C's reach. It ends when its input closes.
         )
         self.url: str = self._call(entries, empty)
 

@@ -20,7 +20,8 @@ workload = Workload(
     prepare,
     profile=UNSHAPED,
     targets=[
-        Target("start-up seconds", at_most=1.25, of=_MANY, against=[_FEW]),
+        # Looser, because start-up is one event of a few milliseconds.
+        Target("start-up seconds", at_most=1.5, of=_MANY, against=[_FEW]),
         Target("lookups seconds", at_most=1.25, of=_MANY, against=[_FEW]),
         Target("lookups MB pulled", at_most=0, of=_MANY),
     ],
