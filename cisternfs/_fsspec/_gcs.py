@@ -7,11 +7,12 @@ from typing import Any
 from cisternfs._engine import engine_for
 from cisternfs._fsspec._base import Info
 from cisternfs._fsspec._reading import ReadingFileSystem
+from cisternfs._fsspec._schemes import Chainable
 from cisternfs._gcs_options import SCHEMES
 from filesystem_api import FileInfo
 
 
-class CisternFileSystem(ReadingFileSystem):
+class CisternFileSystem(ReadingFileSystem, Chainable):
     """Google Cloud Storage through the block cache. docs/settings.md lists the keywords."""
 
     protocol = SCHEMES
