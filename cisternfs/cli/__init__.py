@@ -13,6 +13,7 @@ from filesystem_api import PluginError
 _COMMANDS = {
     "demo": "_demo:demo",
     "load": "_load:load",
+    "plugins": "_plugins:plugins",
     "emulator": "_emulator:emulator",
 }
 
