@@ -77,7 +77,7 @@ def open_device(device: Any) -> Device:
         return Device("cpu" if target.type == "cpu" else str(target))
     if not torch.cuda.is_available():
         message = f"CUDA is not available: tensors meant for {target} stay on the CPU, unpinned"
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
         return Device()
     from cisternfs._staging._cuda import CudaDevice
 

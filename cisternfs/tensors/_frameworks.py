@@ -1,7 +1,7 @@
 """The few things that loading does differently for torch and for numpy."""
 
 import abc
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -53,8 +53,8 @@ class Numpy(Framework):
 
 
 class Torch(Framework):
-    def __init__(self, purpose: str = "framework='torch' (the default; 'numpy' does not)") -> None:
-        self._torch = import_torch(purpose)
+    def __init__(self) -> None:
+        self._torch = import_torch("unlike framework='numpy', the default framework='torch'")
 
     def result_dtype(self, stored: DType, name: str) -> DType:
         if stored.name not in BY_NAME or not hasattr(self._torch, stored.name):
@@ -94,5 +94,4 @@ def get_framework(name: str, device: Any = "cpu") -> Framework:
 def bytes_of(tensor: Any) -> Bytes:
     """View a contiguous torch tensor on the CPU. Unlike `.numpy()`, this leaves it resizable."""
     flat = tensor.detach().as_strided((tensor.numel(),), (1,))
-    array: Bytes = np.from_dlpack(flat.view(import_torch("a torch tensor").uint8))
-    return array
+    return cast(Bytes, np.from_dlpack(flat.view(import_torch("a torch tensor").uint8)))

@@ -59,11 +59,7 @@ def load_in_group(request: Request, group: Any) -> Generator[tuple[str, Any], No
     with Ranks(group) as ranks:
         framework = get_framework(request.framework, request.device)
         device = open_device(request.device)
-        files = open_files(request.url, request.storage_options)
-        entries = list(entries_by_name(files).values())
-        choices = choose(entries, name_filter(request.names), request.slices)
-        wishes = ranks.exchange(_wish(files, choices, device))
-        _check_same_files(wishes)
+        entries, choices, wishes = _open_together(ranks, request.repeatable(), device)
         shared = _shared_choices(entries, wishes)
         loads = plan_loads(shared, framework, device, request.dtype)
         _keep_own(loads, {entry.name: part for entry, part in choices})
@@ -74,6 +70,23 @@ def load_in_group(request: Request, group: Any) -> Generator[tuple[str, Any], No
             budget_bytes = min(wish.budget_bytes for wish in wishes)
             checked = whole_files(entry for entry, _ in shared)
             yield from _run(ranks, loads, framework, checked, carrier, budget_bytes)
+
+
+def _open_together(
+    ranks: Ranks, request: Request, device: Device, again: bool = True
+) -> tuple[list[Entry], list[Choice], list[_Wish]]:
+    """Return the entries, this rank's choices and all wishes, once all see the same files."""
+    files = open_files(request.url, request.storage_options)
+    entries = list(entries_by_name(files).values())
+    choices = choose(entries, name_filter(request.names), request.slices)
+    wishes = ranks.exchange(_wish(files, choices, device))
+    if (difference := _difference(wishes)) is None:
+        return entries, choices, wishes
+    if not again:
+        raise difference
+    for engine in {file.engine for file in files}:  # Some rank may have had old headers cached.
+        engine.cache.forget(None)
+    return _open_together(ranks, request, device, again=False)
 
 
 def _wish(files: Sequence[TensorFile], choices: Sequence[Choice], device: Device) -> _Wish:
@@ -91,15 +104,16 @@ def _wish(files: Sequence[TensorFile], choices: Sequence[Choice], device: Device
     return _Wish(layout.digest(), versions, sliced, device.pins, budget_bytes)
 
 
-def _check_same_files(wishes: Sequence[_Wish]) -> None:
+def _difference(wishes: Sequence[_Wish]) -> Exception | None:
     versions: dict[tuple[str, str], str | None] = {}
     for wish in wishes:
         for place, version in wish.versions.items():
             if versions.setdefault(place, version) != version:
                 message = "the ranks opened different versions of the file"
-                raise exception_for(Code.VERSION_CHANGED, message, place[0])
+                return exception_for(Code.VERSION_CHANGED, message, place[0])
     if len({wish.layout for wish in wishes}) > 1:
-        raise ValueError("the ranks of the group opened different checkpoints")
+        return ValueError("the ranks of the group opened different checkpoints")
+    return None
 
 
 def _shared_choices(entries: Sequence[Entry], wishes: Sequence[_Wish]) -> list[Choice]:

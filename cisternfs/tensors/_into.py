@@ -13,7 +13,7 @@ from cisternfs.tensors._dtypes import parse_dtype
 from cisternfs.tensors._frameworks import Torch, bytes_of
 from cisternfs.tensors._pipeline import run_loads
 from cisternfs.tensors._plan import Load, whole_files
-from cisternfs.tensors._sources import Urls, entries_by_name, open_files
+from cisternfs.tensors._sources import Urls, again_if_replaced, as_list, entries_by_name, open_files
 from cisternfs.tensors._views import Box, as_index, whole
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None]
@@ -50,23 +50,25 @@ def load_into(
     Raises:
         RuntimeError: Shapes or, with `strict`, keys do not match. The module is unchanged.
     """
-    framework = Torch("load_into")
     torch = import_torch("load_into")
     home = None if device is None else open_device(device)
-    entries = entries_by_name(open_files(url, storage_options))
     state = {k: v for k, v in module.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
-    stored = _renamed(entries, rename)
-    pairs, keys = _match(stored, state, strict)
+    urls = as_list(url)
 
-    targets = _Targets(framework, home, [tensor for _, tensor in pairs])
-    loads = [load for entry, tensor in pairs for load in targets.loads(entry, tensor)]
-    partial = {load.entry.name for load in loads if load.view.nbytes != load.entry.view.nbytes}
-    used = (entry for name, entry in stored.items() if name in state and entry.name not in partial)
-    for _ in run_loads(loads, framework, whole_files(used), streaming=False):
-        pass
-    torch.autograd.graph.increment_version([t for _, t in pairs if not t.is_inference()])
-    _install(module, targets.fresh, home)
+    def fill() -> IncompatibleKeys:
+        stored = _renamed(entries_by_name(open_files(urls, storage_options)), rename)
+        pairs, keys = _match(stored, state, strict)
+        targets = _Targets(home, [tensor for _, tensor in pairs])
+        loads = [load for entry, tensor in pairs for load in targets.loads(entry, tensor)]
+        partial = {load.entry.name for load in loads if load.view.nbytes != load.entry.view.nbytes}
+        used = (e for name, e in stored.items() if name in state and e.name not in partial)
+        torch.autograd.graph.increment_version([t for _, t in pairs if not t.is_inference()])
+        for _ in run_loads(loads, Torch(), whole_files(used), streaming=False):
+            pass
+        _install(module, targets.fresh, home)
+        return keys
 
+    keys = again_if_replaced(fill)
     everything = itertools.chain(module.named_parameters(), module.named_buffers())
     if hollow := [name for name, tensor in everything if tensor.is_meta and name not in state]:
         message = f"never saved in checkpoints, and so still on the meta device: {_some(hollow)}"
@@ -134,10 +136,10 @@ def _local(tensor: Any) -> Any:
 class _Targets:
     """Turns the module's tensors into loads, allocating those that cannot be filled in place."""
 
-    def __init__(self, framework: Torch, home: Device | None, tensors: list[Any]) -> None:
+    def __init__(self, home: Device | None, tensors: list[Any]) -> None:
         self.fresh: dict[Hashable, Any] = {}
         """By the identity of the tensor that each replaces."""
-        self._framework = framework
+        self._framework = Torch()
         self._home = home
         self._devices = {home.name: home} if home else {}
         self._arena = Arena(sum(_local(tensor).nbytes for tensor in tensors))

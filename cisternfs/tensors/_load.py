@@ -1,5 +1,6 @@
 """`load_tensors` and `iter_tensors`."""
 
+import functools
 from collections.abc import Generator, Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from cisternfs.tensors._plan import (
     plan_loads,
     whole_files,
 )
-from cisternfs.tensors._sources import Urls, entries_by_name, open_files
+from cisternfs.tensors._sources import Urls, again_if_replaced, entries_by_name, open_files
 
 
 def load_tensors(
@@ -49,16 +50,13 @@ def load_tensors(
 
     Raises:
         ValueError: A header is malformed. Nothing has been allocated.
-        ObjectChangedError: A file was replaced during the load.
+        ObjectChangedError: Files kept being replaced during the load.
         DataLossError: A file that was loaded whole does not match its checksum.
     """
     request = Request(url, device, framework, dtype, names, slices, storage_options)
     if group is not None:
         return dict(load_in_group(request, group))
-    loads, library, checked = _plan(request)
-    tensors = dict.fromkeys(result.name for load in loads for result in load.results)
-    tensors.update(run_loads(loads, library, checked, streaming=False))
-    return tensors
+    return again_if_replaced(functools.partial(_load_all, request.repeatable()))
 
 
 def iter_tensors(
@@ -80,6 +78,13 @@ def iter_tensors(
     if group is not None:
         return load_in_group(request, group)
     return run_loads(*_plan(request), streaming=True)
+
+
+def _load_all(request: Request) -> dict[str, Any]:
+    loads, framework, checked = _plan(request)
+    tensors = dict.fromkeys(result.name for load in loads for result in load.results)
+    tensors.update(run_loads(loads, framework, checked, streaming=False))
+    return tensors
 
 
 def _plan(request: Request) -> tuple[list[Load], Framework, set[TensorFile]]:

@@ -31,6 +31,11 @@ class Request(NamedTuple):
     slices: Slices | None
     storage_options: Mapping[str, Any] | None
 
+    def repeatable(self) -> "Request":
+        """Return it with lists in place of iterators."""
+        url, names = (list(x) if isinstance(x, Iterator) else x for x in (self.url, self.names))
+        return self._replace(url=url, names=names)
+
 
 class Result(NamedTuple):
     """A tensor for the caller: a load's target reshaped or, with `view`, a view into it."""

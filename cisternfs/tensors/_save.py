@@ -99,11 +99,11 @@ class _Saver:
             if old and not self._delete([index]):
                 return
         else:
+            was_single = self._exists(single)
             self._write_sharded(shards, folder, index)
-            with contextlib.suppress(*ABSENT):
-                self._files.flush_caches(single)
-                self._files.stat(single)  # Asked first, since deleting takes another permission.
-                self._files.delete_file(single)
+            if was_single:
+                with contextlib.suppress(FileNotFoundError):
+                    self._files.delete_file(single)
         self._delete(sorted(old - {single}))
 
     def _write_sharded(self, shards: list[list[Outgoing]], folder: str, index: str) -> None:
@@ -174,9 +174,16 @@ class _Saver:
                     raise InterruptedError("another shard failed")
                 file.append(piece)
 
+    def _exists(self, path: str) -> bool:
+        self._engine.cache.forget(path)
+        try:
+            return not self._files.stat(path).is_directory
+        except ABSENT:
+            return False
+
     def _shards_of(self, index: str) -> set[str]:
         """Return the safetensors files that the index names now; none if there is no valid one."""
-        self._files.flush_caches(index)
+        self._engine.cache.forget(index)
         try:
             names = set(read_index(self._engine, index).values())
         except (*ABSENT, ValueError):

@@ -9,14 +9,14 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 from cistern_cache import Reader
 from cisternfs._engine import Engine, resolve
 from cisternfs.tensors import _npy, _safetensors, _torch_files, _zip
 from cisternfs.tensors._catalog import MAX_HEADER_BYTES, Entry, FormatError, TensorFile
-from filesystem_api import Code, exception_for
+from filesystem_api import Code, ObjectChangedError, exception_for
 
 Url = str | os.PathLike[str]
 Urls = Url | Iterable[Url]
@@ -54,12 +54,25 @@ def open_files(
     wanted: Callable[[str], bool] | None = None,
 ) -> list[TensorFile]:
     """Read the headers. Shards in which an index lists nothing `wanted` are left out."""
-    listed = [urls] if isinstance(urls, str | os.PathLike) else list(urls)
-    if not listed:
+    places = [resolve(url, storage_options) for url in as_list(urls)]
+    if not places:
         raise ValueError("the list of tensor files is empty")
-    places = [resolve(os.fspath(url), storage_options) for url in listed]
-    found = _map(lambda place: _open_place(*place, wanted), places)
+    found = _map(lambda place: _open_place(place[0], place[1], wanted), places)
     return [file for files in found for file in files]
+
+
+def as_list(urls: Urls) -> list[Url]:
+    return [urls] if isinstance(urls, str | os.PathLike) else list(urls)
+
+
+def again_if_replaced(load: Callable[[], _T]) -> _T:
+    """Run a load that reports nothing until it ends, and once more if a file changed under it.
+
+    Headers can come from the cache, so the change may well be older than the call.
+    """
+    with suppress(ObjectChangedError):
+        return load()
+    return load()
 
 
 def entries_by_name(files: Iterable[TensorFile]) -> dict[str, Entry]:
@@ -85,18 +98,31 @@ def _open_place(
     heads = _locate(engine, path)
     if len(heads) > 1 or not heads[0].path.lower().endswith(".json"):
         return _map(_parse, heads)
-    weight_map = _parse_index(heads[0])
+    index = heads[0]
+    try:
+        return _open_shards(index, wanted)
+    except FileNotFoundError:
+        # A save deletes the old shards, and this index may be a cached copy of the old one.
+        engine.cache.forget(index.path)
+        latest = _locate(engine, path)[0]
+        if (latest.path, latest.reader.info().version) == (index.path, index.reader.info().version):
+            raise
+    return _open_place(engine, path, wanted)
+
+
+def _open_shards(index: _Head, wanted: Callable[[str], bool] | None) -> list[TensorFile]:
+    weight_map = _parse_index(index)
     shards = sorted({shard for name, shard in weight_map.items() if wanted is None or wanted(name)})
-    folder = posixpath.dirname(heads[0].path)
-    unread = [_unread(engine, posixpath.join(folder, shard)) for shard in shards]
+    folder = posixpath.dirname(index.path)
+    unread = [_unread(index.engine, posixpath.join(folder, shard)) for shard in shards]
     files = dict(zip(shards, _map(_parse, unread), strict=True))
-    present = set()
+    present: set[str] = set()
     for shard, file in files.items():
         file.entries = [e for e in file.entries if weight_map.get(e.name, shard) == shard]
         present.update(entry.name for entry in file.entries)
     for name, shard in weight_map.items():
         if shard in files and name not in present:
-            raise ValueError(f"{heads[0].reader.url}: tensor {name!r} is not in shard {shard!r}")
+            raise ValueError(f"{index.reader.url}: tensor {name!r} is not in shard {shard!r}")
     return list(files.values())
 
 

@@ -118,7 +118,7 @@ def parse_index(index: Any, shape: tuple[int, ...], name: str) -> Part:
                 raise ValueError(f"the step in {item} for tensor {name!r} must be positive")
             box.append(positions[item])
             result.append(len(box[-1]))
-        elif isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "ndim", 0):
+        elif type(item) is bool or not hasattr(item, "__index__") or getattr(item, "ndim", 0) > 0:
             raise TypeError(f"tensor {name!r} takes integers, slices, ... and None, not {item!r}")
         elif -len(positions) <= item < len(positions):
             box.append(range(positions[item], positions[item] + 1))

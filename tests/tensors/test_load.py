@@ -227,16 +227,22 @@ def test_a_slow_consumer_holds_the_downloads_back(bucket):
 
 @pytest.mark.parametrize("retry", [[], ["return-broken-stream"]])
 @pytest.mark.parametrize("after", [1, 2])
-def test_an_overwrite_during_a_load_is_an_error_and_loading_again_works(
-    bucket, assert_same, after, retry
-):
-    old, new = ({"x": torch.full((2 * MIB,), value)} for value in (1.0, 2.0))
-    url = bucket.safetensors("m.safetensors", old)
-    bucket.emulator.inject("download", *retry, "overwrite-object", after=after)
-    with pytest.raises(ObjectChangedError):
-        load_tensors(url, storage_options={"max_connections": 1})
-    bucket.safetensors("m.safetensors", new)
-    assert_same(load_tensors(url, storage_options={"max_connections": 1}), new)
+def test_an_overwrite_during_a_load_gives_one_version_or_an_error(bucket, after, retry):
+    # The overwrite inverts the header too, so what follows it is no longer a safetensors file.
+    options = {"storage_options": {"max_connections": 1}}
+    for load, error in ((iter_tensors, ObjectChangedError), (load_tensors, ValueError)):
+        url = bucket.safetensors(load.__name__ + ".safetensors", {"x": torch.ones(2 * MIB)})
+        bucket.emulator.inject("download", *retry, "overwrite-object", after=after)
+        with pytest.raises(error):
+            dict(load(url, **options))
+
+
+def test_a_load_moves_on_from_headers_that_were_cached_before_an_overwrite(bucket, assert_same):
+    old, new = ({"x": torch.full((MIB,), value)} for value in (1.0, 2.0))
+    options = {"storage_options": {"stat_cache_max_age": 600}}
+    open_tensors(bucket.safetensors("m.safetensors", old), **options)
+    url = bucket.safetensors("m.safetensors", new)
+    assert_same(load_tensors(iter([url]), names=iter(["x"]), **options), new)
 
 
 def test_an_open_checkpoint_never_mixes_versions(bucket, model):

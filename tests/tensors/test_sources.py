@@ -124,6 +124,16 @@ def test_missing_shards_are_noticed_with_or_without_an_index(bucket, model):
         load_tensors(bucket.url("b"))
 
 
+def test_a_cached_index_whose_shards_are_gone_is_read_again(bucket, model, assert_same):
+    options = {"storage_options": {"stat_cache_max_age": 600}}
+    old = put_shards(bucket, model, 3)
+    open_tensors(bucket.url("m"), **options)
+    for shard in set(old.values()):
+        bucket.emulator.delete(bucket.name, f"m/{shard}")
+    put_shards(bucket, model, 2)
+    assert_same(load_tensors(bucket.url("m"), **options), model)
+
+
 @pytest.mark.parametrize(
     ("index", "message"),
     [
