@@ -68,7 +68,10 @@ class FileReader(io.BufferedIOBase):
         if size is None or (size := operator.index(size)) < 0:
             data = self._fetch(start, None)
         elif size >= _TINY_BYTES:
-            data = self._fetch(start, start + size)
+            if start > self._checked:  # No checksum to keep up: the short way, for random access.
+                data = self._reader.read_bytes(start, start + size, sequential=True)
+            else:
+                data = self._fetch(start, start + size)
         else:
             offset = self._buffered(start, size) if size else 0
             data = self._buffer[offset : offset + size]
@@ -139,8 +142,6 @@ class FileReader(io.BufferedIOBase):
         return 0
 
     def _fetch(self, start: int, end: int | None) -> bytes:
-        if start > self._checked:  # The usual case in random access, kept short.
-            return self._reader.read_bytes(start, end, sequential=True)
         checksum = self._checksum_for(start, _LARGE_BYTES if end is None else end - start)
         data = self._reader.read_bytes(start, end, sequential=True, checksum=checksum)
         self._note(start, data, checksum)

@@ -3,12 +3,14 @@
 from cistern_cache._cache import BlockCache, announce_change
 from cistern_cache._checksum import Checksum
 from cistern_cache._plugin import cached_filesystem
+from cistern_cache._policy import POLICIES
 from cistern_cache._reader import Reader
 from cistern_cache._settings import CacheSettings
 from cistern_cache._sync import outside_collection
 from cistern_cache._transfer import Transfer
 
 __all__ = [
+    "POLICIES",
     "BlockCache",
     "CacheSettings",
     "Checksum",

@@ -12,6 +12,7 @@ from cistern_cache._metadata import MAX_LISTING_ENTRIES, Clock, Metadata, Snapsh
 from cistern_cache._read import Read
 from cistern_cache._settings import CacheSettings, Counters
 from cistern_cache._sync import LOCK, Gate
+from cistern_cache.trace import Call, Recorder
 from filesystem_api import Capability, FileInfo, Filesystem, ListOptions
 
 _caches: "weakref.WeakSet[BlockCache]" = weakref.WeakSet()
@@ -30,6 +31,7 @@ class BlockCache:
         self.backend = backend
         self.clock = clock
         self.counters = Counters()
+        self.trace: Recorder | None = None
         self.metadata = Metadata(settings, clock)
         self.fetcher = Fetcher(backend, settings, self.metadata, self.counters)
         self.lookups = Lookups(self.fetcher, self.metadata)
@@ -56,16 +58,29 @@ class BlockCache:
             answers.append(snapshot)
             gate.open()
 
+        began = time.monotonic()
+        call = None if self.trace is None else Call(self.trace, self.clock())
         try:
             if complete:
                 self.lookups.stat(read, found, path, version)
             else:
                 self.lookups.locate(read, found, path, version, None)
-            while not gate.wait():
-                pass
+            if not gate.is_open:
+                if call is not None:
+                    call.wait()
+                while not gate.wait():
+                    pass
+                self.counters.add_wait(
+                    "network" if read.own else "shared", time.monotonic() - began
+                )
         except BaseException as error:
             read.stop(error)
             raise
+        finally:
+            if call is not None:
+                call.resume()
+                call.snapshot = answers[0] if answers and not answers[0].info.is_directory else None
+                call.over = True
         if read.error is not None:
             raise read.error
         return answers[0].info
@@ -139,8 +154,7 @@ def announce_change(path: str | None) -> None:
 
 
 def _after_fork() -> None:
-    consistent = not LOCK.locked()
-    LOCK._at_fork_reinit()  # type: ignore[attr-defined]
+    consistent = LOCK.reset_in_child()
     for cache in _caches:
         cache.lookups.running.clear()
         cache.metadata.questions.clear()

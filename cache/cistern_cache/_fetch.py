@@ -35,7 +35,8 @@ class Fetch(Job):
     )
 
     def __init__(self, fetcher: "Fetcher", snapshot: Snapshot, extent: Extent) -> None:
-        super().__init__(0 if extent.ahead or extent.direct >= 0 else extent.end - extent.start)
+        length = extent.end - extent.start
+        super().__init__(0 if extent.ahead or extent.direct >= 0 else length, length)
         self.fetcher = fetcher
         self.planner = fetcher.planner
         self.snapshot = snapshot

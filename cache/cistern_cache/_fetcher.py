@@ -5,7 +5,6 @@ is new or someone else's. `LOCK` guards the planner and the workers.
 """
 
 import dataclasses
-import os
 from collections.abc import Iterable, Sequence
 
 from cistern_cache._fetch import Fetch
@@ -15,7 +14,7 @@ from cistern_cache._read import Copy, Delivery, Read
 from cistern_cache._settings import MIB, CacheSettings, Counters
 from cistern_cache._store import Extent, Span
 from cistern_cache._sync import LOCK
-from cistern_cache._workers import Workers
+from cistern_cache._workers import CORES, Workers
 from filesystem_api import (
     Capability,
     Code,
@@ -27,10 +26,10 @@ from filesystem_api import (
 )
 from filesystem_api.buffers import new_bytes
 
-# However small the budget, reads that someone waits for may have this much in flight.
+# A smaller budget still limits read-ahead, but not reads that someone waits for.
 _LEAST_ROOM_BYTES = 32 * MIB
 _LEAST_COPY_BYTES = 4 * MIB
-_CORES = min(os.cpu_count() or 1, 16)
+_COPIERS = min(CORES, 16)
 
 
 class Fetcher:
@@ -106,6 +105,7 @@ class Fetcher:
                 for extent in self.planner.fill(snapshot.key, size, wanted, Manner(), True):
                     self._speculate(snapshot, extent).hinted_bytes = extent.end - extent.start
                     self.hinted_bytes += extent.end - extent.start
+                    extent.expected = True
                 self.workers.dispatch()
             except BaseException:
                 self.start_afresh()
@@ -170,8 +170,8 @@ class Fetcher:
         return data
 
     def _room(self) -> int:
-        room = self.settings.read_ahead_bytes - self.planner.read_ahead.held_bytes
-        return max(room, _LEAST_ROOM_BYTES)
+        budget = max(self.settings.read_ahead_bytes, _LEAST_ROOM_BYTES)
+        return budget - self.planner.read_ahead.held_bytes
 
     def _sign_up(
         self, read: Read, snapshot: Snapshot, ranges: Sequence[Range], manner: Manner
@@ -196,14 +196,17 @@ class Fetcher:
                 read.pending += 1
                 shared = shared and extent not in fresh and not fetch.optional
                 if fetch.optional and not fetch.taken:
-                    self.workers.demanded.append(fetch)
+                    self.workers.demand(fetch)
             fetch.readers[read].append((start, target))
             if extent.direct == index and extent in fresh:
                 fetch.owner = (read, target)
         read.own = not (shared and read.suppliers)
         for fetch in fresh.values():
             fetch.optional = not fetch.readers  # The far end of a very large block.
-            (self.workers.speculative if fetch.optional else self.workers.demanded).append(fetch)
+            if fetch.optional:
+                self.workers.speculative.append(fetch)
+            else:
+                self.workers.demand(fetch)
         if manner.sequential and len(spans) == 1:
             self._follow(snapshot, *spans[0])
         hits = self._share_out(read, hits)
@@ -215,7 +218,7 @@ class Fetcher:
         total = sum(len(target) for _, target, _ in hits)
         if total < 2 * _LEAST_COPY_BYTES:
             return hits
-        goal = max(total // _CORES, _LEAST_COPY_BYTES)
+        goal = max(total // _COPIERS, _LEAST_COPY_BYTES)
         batch: list[Delivery] = []
         size = 0
         for hit in hits:
@@ -227,8 +230,11 @@ class Fetcher:
         return batch
 
     def _follow(self, snapshot: Snapshot, start: int, end: int) -> bool:
-        keep = snapshot.stable and self.settings.keeps_blocks
-        new = self.planner.follow(snapshot.key, snapshot.info.size, start, end, keep, self._clock())
+        cursor = self.planner.read_ahead.advance(snapshot.key, start, end)
+        if cursor is None:
+            return False
+        keep, now = snapshot.stable and self.settings.keeps_blocks, self._clock()
+        new = self.planner.lead(cursor, snapshot.key, snapshot.info.size, start, end, keep, now)
         for extent in new:
             self._speculate(snapshot, extent)
         return bool(new)

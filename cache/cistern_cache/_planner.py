@@ -6,7 +6,7 @@ No I/O, locking or clock: the fetcher carries the decisions out, and a simulator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from cistern_cache._read_ahead import ReadAhead
+from cistern_cache._read_ahead import Cursor, ReadAhead
 from cistern_cache._settings import KIB, MIB, CacheSettings, Counters
 from cistern_cache._store import Extent, Key, Span, Store
 
@@ -120,9 +120,15 @@ class Planner:
         self, key: Key, size: int, start: int, end: int, keep: bool, now: float
     ) -> list[Extent]:
         """Note a read that may be one of a series, once planned; return what to fetch ahead."""
+        cursor = self.read_ahead.advance(key, start, end)
+        return [] if cursor is None else self.lead(cursor, key, size, start, end, keep, now)
+
+    def lead(
+        self, cursor: Cursor, key: Key, size: int, start: int, end: int, keep: bool, now: float
+    ) -> list[Extent]:
+        """The second half of `follow`, which scattered reads never reach."""
         ahead = self.read_ahead
-        cursor = ahead.advance(key, start, end) if ahead.max_bytes else None
-        if cursor is None or (window := ahead.window(cursor, start, end, size, now)) is None:
+        if not ahead.max_bytes or (window := ahead.window(cursor, start, end, size, now)) is None:
             return []
         new = list(self._add(key, *window, keep))
         for extent in new:
@@ -155,7 +161,8 @@ class Planner:
     def _add(self, key: Key, span: Span, piece: int, keep: bool) -> Iterator[Extent]:
         block = self.settings.block_bytes
         if keep:  # An eviction should cost a small part of the cache, and whole blocks.
-            piece = min(piece, max(self.store.max_bytes // 16, block))
+            parts = 64 if self.settings.policy == "scan" else 16
+            piece = min(piece, max(self.store.max_bytes // parts, block))
         unit = block if keep and block <= piece else 1
         piece -= piece % unit
         for start, end in self.store.gaps(key, *span):

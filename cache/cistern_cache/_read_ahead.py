@@ -18,7 +18,7 @@ _CURSORS_PER_VERSION = 32
 _VERSIONS = 4096
 _IDLE_SECONDS = 3.0
 _LEAST_PIECE_BYTES = 64 * KIB
-_MOST_PIECE_BYTES = 4 * MIB
+_MOST_PIECE_BYTES = 2 * MIB
 
 
 class Cursor:
@@ -37,8 +37,8 @@ class Cursor:
 class ReadAhead:
     def __init__(self, settings: CacheSettings, store: Store) -> None:
         self.held_bytes = 0
-        # The last quarter of the budget is left for reads that someone is waiting for.
-        self.max_bytes = settings.read_ahead_bytes * 3 // 4
+        # The last eighth of the budget is left for reads that someone is waiting for.
+        self.max_bytes = settings.read_ahead_bytes * 7 // 8
         self._block_bytes = settings.block_bytes if settings.keeps_blocks else 1
         self._store = store
         # By the slot where they ended. A run of one read is just its start: most stay that way.
@@ -120,7 +120,7 @@ class ReadAhead:
     def _wanted_bytes(self, cursor: Cursor, start: int) -> int:
         covered = start - cursor.origin
         if cursor.origin == 0 and covered >= 256 * KIB and self._credit >= 0:
-            return 32 * covered  # Who reads this far from the very start mostly reads it all.
+            return 64 * covered  # Who reads this far from the very start mostly reads it all.
         # Two neighbouring reads, such as two Parquet columns, are not a stream yet.
         wanted = covered * min(cursor.reads - 2, 1 + covered // (512 * KIB), 16)
         if self._block_bytes == 1 and cursor.reads > 2:

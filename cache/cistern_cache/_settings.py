@@ -24,6 +24,8 @@ class CacheSettings:
     """RAM for bytes in flight or fetched ahead. 0: no read-ahead."""
     max_connections: int = 128
     """Requests in flight."""
+    policy: str = "lru"
+    """What is evicted: one of `POLICIES`."""
 
     @property
     def keeps_blocks(self) -> bool:
@@ -50,8 +52,14 @@ class Counters:
     stat_hits: int = 0
     checksums_passed: int = 0
     checksums_failed: int = 0
-    wait_fetch_seconds: float = 0
+    wait_network_seconds: float = 0
+    wait_disk_seconds: float = 0
     wait_shared_seconds: float = 0
+    wait_memory_seconds: float = 0
+
+    def add_wait(self, source: str, seconds: float) -> None:
+        name = f"wait_{source}_seconds"
+        setattr(self, name, getattr(self, name) + seconds)
 
     def reset(self) -> None:
         for field in fields(self):

@@ -13,7 +13,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from cistern_cache._policy import Lru
+from cistern_cache._policy import Lru, Scan, policy_named
 from cistern_cache._settings import CacheSettings, Counters
 
 Key = tuple[str, Hashable]
@@ -33,6 +33,7 @@ class Extent:
         "direct",
         "dropped",
         "end",
+        "expected",
         "keep",
         "key",
         "landed",
@@ -53,6 +54,8 @@ class Extent:
         """Held for a sequential reader, outside the capacity."""
         self.unused = False
         """Fetched ahead, and not read yet."""
+        self.expected = False
+        """Prefetched on request, and not read yet."""
         self.direct = -1
         """The index of the span whose buffer it should be fetched straight into, if any."""
         self.content: Any = None
@@ -67,7 +70,7 @@ class Store:
         self.max_bytes = settings.max_bytes
         self._least_charge = min(_LEAST_CHARGE_BYTES, settings.block_bytes)
         self._counters = counters
-        self._policy = Lru[Extent]()
+        self._policy: Lru[Extent] | Scan[Extent] = policy_named(settings.policy)
         # Each version's extents in order, beside their starts for bisecting.
         self._versions: dict[Key, tuple[list[int], list[Extent]]] = {}
         self._keys: dict[str, set[Key]] = {}
@@ -122,7 +125,7 @@ class Store:
         return extent
 
     def use(self, extent: Extent) -> None:
-        extent.unused = False
+        extent.unused = extent.expected = False
         if extent.charge:
             self._policy.touch(extent)
 
@@ -135,12 +138,12 @@ class Store:
             return
         extent.charge = max(extent.end - extent.start, self._least_charge)
         self.used_bytes += extent.charge
-        self._policy.admit(extent)
+        self._policy.admit(extent, self.max_bytes, extent.expected)
         self.trim()
 
     def trim(self) -> None:
         while self.used_bytes > self.max_bytes:
-            victim = self._policy.victim()
+            victim = self._policy.victim(self.max_bytes)
             self._counters.evicted_bytes += victim.end - victim.start
             self.drop(victim)
 

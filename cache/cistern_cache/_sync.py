@@ -7,9 +7,39 @@ child can tell at a glance whether it inherited anything half done.
 
 import gc
 import threading
+import time
 from collections.abc import Callable
+from typing import Any
 
-LOCK = threading.Lock()
+_mutex: Any = threading.RLock()  # For its record of the owner; nothing takes it twice.
+
+
+class _Lock:
+    """A lock that is only ever taken by a thread that has the GIL.
+
+    A thread blocked on a plain lock gets it the moment it is released, and then keeps it while it
+    waits its turn for the GIL. Everyone else piles up behind, and the queue never clears.
+    """
+
+    def __enter__(self, acquire: Callable[[bool], bool] = _mutex.acquire) -> None:
+        try:
+            while not acquire(False):
+                time.sleep(0.0005)
+        except BaseException:  # A Ctrl-C can land just after the lock is taken.
+            if _mutex._is_owned():
+                _mutex.release()
+            raise
+
+    __exit__ = _mutex.__exit__
+
+    def reset_in_child(self) -> bool:
+        """Free the lock after a fork, and return whether it was free already."""
+        was_free: bool = _mutex.acquire(False)
+        _mutex._at_fork_reinit()
+        return was_free
+
+
+LOCK = _Lock()
 
 _collector: int | None = None
 

@@ -83,7 +83,7 @@ class Backend:
         workers = self.cache.fetcher.workers
         for _ in range(100_000):
             with LOCK:
-                if not (workers._busy or workers.demanded or workers.speculative):
+                if not (workers._busy or workers.demanded or workers.large or workers.speculative):
                     return
             threading.Event().wait(0.0003)
         raise AssertionError("the workers never went idle")

@@ -60,7 +60,7 @@ def test_open_files_share_one_budget_and_an_idle_one_gives_way(make_backend):
     for path in map(str, range(6)):
         backend.put(path, DATA)
         stream(backend, backend.open(path), 0, MIB)
-        assert backend.cache.stats()["ahead_bytes"] <= 6 * MIB
+        assert backend.cache.stats()["ahead_bytes"] <= 7 * MIB
     backend.now += 60
     backend.put("last", DATA)
     backend.spans()
