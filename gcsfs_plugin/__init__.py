@@ -1,8 +1,50 @@
-"""Google Cloud Storage behind the op tables. A path is `bucket/name`, and `""` lists buckets."""
+"""Google Cloud Storage behind the op tables. A path is `bucket/name`, and `""` lists buckets.
 
-from filesystem_api import Capability, FilesystemOps, Plugin, RandomAccessFileOps
+A version is a generation, and `FileInfo.details` is the JSON API's resource. docs/network.md has
+the options of `init` and the keys of `counters`.
+
+`WriteOptions.attributes`, in which `None` means not set and any other key is an error:
+
+    content_type, cache_control, content_encoding, content_disposition, content_language,
+    custom_time, storage_class    The object's fields of those names.
+    metadata         Custom metadata, from text to text.
+    acl              A predefined ACL, such as "publicRead".
+    kms_key_name     The Cloud KMS key to encrypt with.
+    single_stream    True: never upload in parts, so that the object has an MD5.
+
+A copy or an append keeps the fields that its attributes do not set.
+
+`control(command, path, arguments)`, with the defaults of the arguments:
+
+    url            version=None. Returns the object's media URL. No request.
+    sign           expiration=100 (seconds), method="GET", version=None, headers=None, query=None.
+                   Returns a signed URL. Needs a service account.
+    patch          version=None, and attributes other than storage_class, kms_key_name and
+                   single_stream. `None` clears a field, or one key of metadata, whose other keys
+                   stay. Returns the resource.
+    compose        sources (paths in the same bucket, any number), exclusive=False, and attributes.
+                   Joins them into `path`, and returns its resource.
+    create_bucket  project, acl, default_acl, and fields of the bucket resource as the JSON API
+                   spells them (location, storageClass, versioning, ...). Returns the resource.
+    patch_bucket   Fields of the bucket resource. Returns the resource.
+    layout         Returns {"hierarchical": bool, "zonal": bool} for the path's bucket.
+    clear_parts    older_than=86400 (seconds), dry_run=False. Deletes the temporary parts of the
+                   bucket's uploads that have been idle that long. Returns [{path, size, created}].
+    call           method, resource (percent-encoded, below /storage/v1/), query=None, body=None.
+                   Any request of the JSON API; `path` only names what it may change. Returns the
+                   reply's JSON, `None` if it has none, or bytes for alt=media.
+"""
+
+from filesystem_api import (
+    Capability,
+    FilesystemOps,
+    Plugin,
+    RandomAccessFileOps,
+    WritableFileOps,
+)
 from gcsfs_plugin._filesystem import GcsFilesystem
 from gcsfs_plugin._reader import Reader
+from gcsfs_plugin._writer import Writer
 
 __all__ = ["plugin"]
 
@@ -11,5 +53,6 @@ plugin = Plugin(
     schemes=("gs", "gcs"),
     filesystem=FilesystemOps.of(GcsFilesystem),
     random_access_file=RandomAccessFileOps.of(Reader),
-    capabilities=Capability.VERSIONS | Capability.CHECKSUMS,
+    writable_file=WritableFileOps.of(Writer),
+    capabilities=Capability.VERSIONS | Capability.CHECKSUMS | Capability.ATOMIC_RENAME,
 )

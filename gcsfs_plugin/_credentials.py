@@ -101,12 +101,13 @@ class Credentials:
     def project(self) -> str | None:
         """The project that was named, or else the one that came with the credentials."""
         if not self._options.project and callable(self._source):
-            self.grant(Scope())
+            self.google_credentials()
         return self._known_project()
 
     def google_credentials(self) -> Any:
-        """The google-auth object, with a current token; `None` if there is no such object."""
-        self.grant(Scope())
+        """The google-auth object, perhaps without a token; `None` if there is no such object."""
+        if self._google is None and callable(self._source):
+            self._google, self._found_project = self._source()
         return self._google
 
     def _refresh(self, due: Grant) -> Grant:
@@ -128,9 +129,7 @@ class Credentials:
     def _fetch(self) -> Grant:
         from gcsfs_plugin._google_auth import refresh
 
-        if self._google is None:
-            assert callable(self._source)
-            self._google, self._found_project = self._source()
+        self.google_credentials()
         # The object may come with a token, or have been refreshed by its other users.
         if self._google.token == self._last_token or not self._google.valid:
             refresh(self._google)

@@ -1,24 +1,38 @@
 """The handle of the filesystem table. `filesystem_api.FilesystemOps` has the contracts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from filesystem_api import FileInfo, ListOptions
+from filesystem_api import Code, FileInfo, ListOptions, StatusError, WriteOptions
+from gcsfs_plugin import _copies, _directories
+from gcsfs_plugin._chunks import WriteBudget
+from gcsfs_plugin._commands import run_command
+from gcsfs_plugin._deletes import Deletion, delete_object, delete_objects
 from gcsfs_plugin._listing import list_directory
 from gcsfs_plugin._options import Options
 from gcsfs_plugin._reader import Reader
-from gcsfs_plugin._store import Store
+from gcsfs_plugin._resources import check_generation, generation_gone, split, split_file
+from gcsfs_plugin._store import Store, not_found
+from gcsfs_plugin._target import Target
+from gcsfs_plugin._writer import Writer
 
 
 class GcsFilesystem:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._store = Store(Options.parse(options))
+        self._budget = WriteBudget(self._store.options.write_buffer_bytes)
 
     def cleanup(self) -> None:
         self._store.transport.close()
 
     def new_random_access_file(self, path: str) -> Reader:
         return Reader(self._store, path)
+
+    def new_writable_file(self, path: str, options: WriteOptions) -> Writer:
+        return Writer(self._store, self._budget, path, options, appending=False)
+
+    def new_appendable_file(self, path: str, options: WriteOptions) -> Writer:
+        return Writer(self._store, self._budget, path, options, appending=True)
 
     def stat(self, path: str, version: str | None) -> FileInfo:
         info = self._store.stat(path, version)
@@ -30,6 +44,94 @@ class GcsFilesystem:
     def list(self, path: str, options: ListOptions) -> Iterator[FileInfo]:
         return list_directory(self._store, path, options)
 
+    def create_dir(self, path: str) -> None:
+        bucket, name = split(path)
+        if name:
+            _directories.create_directory(self._store, bucket, name)
+        else:
+            _directories.create_bucket(self._store, bucket, {})
+
+    def recursively_create_dir(self, path: str) -> None:
+        """A bucket is made only if it is the whole path, so that a typo cannot make one."""
+        bucket, name = split(path)
+        if name:
+            _directories.ensure_directory(self._store, bucket, name)
+            return
+        try:
+            self._store.stat(bucket, None)
+        except StatusError as error:
+            if error.code is not Code.NOT_FOUND:
+                raise
+            _directories.create_bucket(self._store, bucket, {})
+
+    def delete_file(self, path: str, version: str | None) -> None:
+        bucket, name = split_file(path)
+        check_generation(version)
+        try:
+            delete_object(self._store, Deletion(bucket, name, version))
+        except StatusError as error:
+            if error.code is Code.NOT_FOUND and version is None:
+                raise self._not_a_file(bucket, name) from None
+            raise
+
+    def delete_files(self, paths: Sequence[str]) -> Sequence[Exception | None]:
+        outcomes: dict[int, StatusError | None] = {}
+        deletions: dict[int, Deletion] = {}
+        for index, path in enumerate(paths):
+            try:
+                deletions[index] = Deletion(*split_file(path))
+            except StatusError as error:
+                outcomes[index] = error
+        failures = delete_objects(self._store, deletions.values())
+        outcomes.update(zip(deletions, failures, strict=True))
+        return [outcomes[index] for index in range(len(paths))]
+
+    def delete_dir(self, path: str) -> None:
+        _directories.delete_directory(self._store, *split(path))
+
+    def delete_recursively(self, path: str) -> None:
+        """As for `stat`, a name that is both is the file, unless it ends in a slash."""
+        bucket, name = split(path)
+        if name and not name.endswith("/") and self._store.find_object(bucket, name):
+            delete_object(self._store, Deletion(bucket, name))
+        else:
+            _directories.delete_tree(self._store, bucket, name)
+
+    def copy_file(
+        self, source: str, version: str | None, target: str, options: WriteOptions
+    ) -> None:
+        bucket, name = split_file(source)
+        destination = Target.parse(target, options._replace(size_hint=None))
+        resource = self._store.find_object(bucket, name, version)
+        if resource is None:
+            raise self._not_a_file(bucket, name) if version is None else generation_gone(version)
+        destination.check_size(int(resource.get("size", 0)))
+        _copies.copy(self._store, bucket, resource, destination)
+
+    def rename(self, source: str, target: str, overwrite: bool) -> None:
+        store = self._store
+        bucket, name = split(source)
+        if not name:
+            raise StatusError(Code.INVALID_ARGUMENT, "a bucket cannot be renamed")
+        if not name.endswith("/") and (resource := store.find_object(bucket, name)):
+            destination = Target.parse(target, WriteOptions(not overwrite, size_hint=1))
+            if source != target:
+                _copies.move(store, bucket, resource, destination)
+            elif not overwrite:
+                raise destination.conflict()
+        elif store.is_directory(bucket, name):
+            _directories.rename_directory(store, bucket, name, *split(target), overwrite)
+        else:
+            raise not_found()
+
     def counters(self) -> Mapping[str, float]:
         transport = self._store.transport
         return {**transport.counts, "concurrency_limit": int(transport.limiter.limit)}
+
+    def control(self, command: str, path: str, arguments: Mapping[str, Any]) -> Any:
+        return run_command(self._store, command, path, arguments)
+
+    def _not_a_file(self, bucket: str, name: str) -> StatusError:
+        if self._store.is_directory(bucket, name):
+            return StatusError(Code.IS_A_DIRECTORY, "this is a directory")
+        return not_found()

@@ -2,13 +2,13 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import google.auth
 import google.auth.credentials
 import requests
-from google.auth import compute_engine, exceptions
+from google.auth import compute_engine, exceptions, iam
 from google.auth.transport.requests import Request
 from google.oauth2 import credentials as user_account
 from google.oauth2 import service_account
@@ -89,3 +89,23 @@ def _from_key(key: dict[str, Any], scopes: list[str]) -> tuple[Any, str | None]:
         return user, None
     found: tuple[Any, str | None] = google.auth.load_credentials_from_dict(key, scopes=scopes)
     return found
+
+
+def signer_of(credentials: Any) -> tuple[str, Callable[[bytes], bytes]]:
+    """Return a service account's address and a way to sign as it: by its key, or else by IAM."""
+    account = getattr(credentials, "service_account_email", None)
+    if not account:
+        raise StatusError(
+            Code.FAILED_PRECONDITION, "signing a URL needs a service account's credentials"
+        )
+
+    def sign(message: bytes) -> bytes:
+        try:
+            if isinstance(credentials, google.auth.credentials.Signing):
+                return bytes(credentials.sign_bytes(message))
+            with requests.Session() as session:
+                return bytes(iam.Signer(Request(session), credentials, account).sign(message))
+        except exceptions.GoogleAuthError as error:
+            raise StatusError(Code.PERMISSION_DENIED, f"could not sign the URL: {error}") from None
+
+    return account, sign

@@ -90,7 +90,7 @@ def split_points(names: Sequence[str], fixed: int, end: str | None) -> list[str]
     The first `fixed` characters are the same in the whole listing.
     """
     first, last = names[0], names[-1]
-    shared = len(os.path.commonprefix([first, last]))
+    shared = len(os.path.commonprefix([first, last]))  # noqa: RUF071 (by character is meant)
     sample = [name[shared:] for name in names[::7]]
     columns = (set(column) - {""} for column in itertools.zip_longest(*sample, fillvalue=""))
     varying = {c for column in columns if len(column) > 1 for c in column if c.isalnum()}

@@ -34,6 +34,8 @@ class Store(Client):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.layouts: dict[str, Layout] = {}
+        self.part_verdicts: dict[str, tuple[bool, float]] = {}
+        """Whether a bucket suits uploads in parts, and until when that holds."""
         self._finalized: dict[tuple[str, str | None], FileInfo] = {}
 
     def stat(self, path: str, version: str | None) -> FileInfo:

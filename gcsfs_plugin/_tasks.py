@@ -39,6 +39,10 @@ class Scope:
         for request in self.requests.copy():
             request.cancel()
 
+    def wind_down(self) -> None:
+        """Let the requests in flight finish, but start no more."""
+        self.cancelled = True
+
     def check(self) -> None:
         if self.cancelled:
             raise StatusError(Code.CANCELLED, "cancelled")

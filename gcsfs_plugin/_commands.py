@@ -1,0 +1,162 @@
+"""The commands of the `control` op. The package's docstring describes them."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import quote
+
+from filesystem_api import Code, StatusError, WriteOptions
+from gcsfs_plugin import _copies, _directories, _parts
+from gcsfs_plugin._client import Operation, Resource, succeeded
+from gcsfs_plugin._errors import error_for, may_have_applied
+from gcsfs_plugin._publish import idempotency_token
+from gcsfs_plugin._resources import bucket_path, file_info, object_path, split, split_file
+from gcsfs_plugin._signing import signed_url
+from gcsfs_plugin._store import Store
+from gcsfs_plugin._target import Target, predefined_acl, resource_fields
+from gcsfs_plugin._tasks import Scope
+
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
+_DAY_SECONDS = 24 * 3600
+
+
+def run_command(store: Store, command: str, path: str, arguments: Mapping[str, Any]) -> Any:
+    if (function := _COMMANDS.get(command)) is None:
+        known = ", ".join(_COMMANDS)
+        raise StatusError(Code.UNIMPLEMENTED, f"no command {command!r}; the commands are {known}")
+    try:
+        inspect.signature(function).bind(store, path, **arguments)
+    except TypeError as error:
+        raise _invalid(f"{command}: {error}") from None
+    return function(store, path, **arguments)
+
+
+def _url(store: Store, path: str, /, version: str | None = None) -> str:
+    url = f"{store.options.endpoint_url}/download/storage/v1{object_path(*split_file(path))}"
+    return f"{url}?alt=media" + (f"&generation={quote(str(version))}" if version else "")
+
+
+def _sign(
+    store: Store,
+    path: str,
+    /,
+    expiration: float = 100,
+    method: str = "GET",
+    version: str | None = None,
+    headers: Mapping[str, str] | None = None,
+    query: Mapping[str, str] | None = None,
+) -> str:
+    from gcsfs_plugin._google_auth import signer_of
+
+    split_file(path)
+    credentials = store.credentials.google_credentials()
+    if not hasattr(credentials, "sign_bytes"):
+        store.credentials.grant(Scope())  # A machine learns its account's address with its token.
+    account, sign = signer_of(credentials)
+    return signed_url(
+        f"{store.options.endpoint_url}/{quote(path)}",
+        _method(method),
+        headers or {},
+        {**(query or {}), **({"generation": version} if version else {})},
+        now=datetime.now(UTC),
+        seconds=int(expiration),
+        account=account,
+        sign=sign,
+    )
+
+
+def _patch(store: Store, path: str, /, version: str | None = None, **attributes: Any) -> Resource:
+    bucket, name = split_file(path)
+    if fixed := attributes.keys() & {"storage_class", "kms_key_name", "single_stream"}:
+        raise _invalid(f"{min(fixed)} can only be set by writing or copying the object")
+    query = {"generation": version, "predefinedAcl": predefined_acl(attributes.get("acl"))}
+    url = store.url(object_path(bucket, name), query)
+    reply = Operation(store).call("PATCH", url, resource_fields(attributes), (idempotency_token(),))
+    return dict(file_info(bucket, reply.json()).details or {})
+
+
+def _compose(
+    store: Store, path: str, /, sources: Sequence[str], exclusive: bool = False, **attributes: Any
+) -> Resource:
+    target = Target.parse(path, WriteOptions(exclusive, attributes=attributes))
+    if isinstance(sources, str) or not sources:
+        raise _invalid("sources must be a list of at least one path")
+    located = [split_file(source) for source in sources]
+    if any(bucket != target.bucket for bucket, _ in located):
+        raise _invalid("the sources must be in the same bucket as the result")
+    return _copies.join(store, target, [name for _, name in located])
+
+
+def _create_bucket(store: Store, path: str, /, **settings: Any) -> Resource:
+    return _directories.create_bucket(store, _bucket(path), settings)
+
+
+def _patch_bucket(store: Store, path: str, /, **fields: Any) -> Resource:
+    bucket = _bucket(path)
+    store.part_verdicts.pop(bucket, None)
+    return store.call("PATCH", bucket_path(bucket), body=fields)
+
+
+def _layout(store: Store, path: str, /) -> dict[str, bool]:
+    return store.layout(split(path)[0])._asdict()
+
+
+def _clear_parts(
+    store: Store, path: str, /, older_than: float = _DAY_SECONDS, dry_run: bool = False
+) -> list[dict[str, Any]]:
+    if not isinstance(older_than, int | float) or not older_than >= 0:
+        raise _invalid(f"older_than must be 0 or more seconds, not {older_than!r}")
+    return _parts.clear_parts(store, _bucket(path), older_than, dry_run)
+
+
+def _call(
+    store: Store,
+    _: str,
+    /,
+    method: str,
+    resource: str,
+    query: Mapping[str, Any] | None = None,
+    body: Any = None,
+) -> Any:
+    method = _method(method)
+    if "://" in resource or "?" in resource:
+        raise _invalid("resource is a path below /storage/v1/, with its parameters in query")
+    url = store.url("/" + quote(resource.lstrip("/"), safe="/%"), query)
+    operation = Operation(store)
+    while not succeeded(reply := operation.send(operation.request(method, url, body))):
+        if method not in ("GET", "HEAD") and may_have_applied(reply):
+            raise error_for(reply, " (not retried, since it may have been carried out)")
+        operation.retry(reply)
+    is_media = (query or {}).get("alt") == "media"
+    return reply.body if is_media else reply.json() if reply.body else None
+
+
+def _method(name: str) -> str:
+    if (method := str(name).strip().upper()) not in _METHODS:
+        raise _invalid(f"method must be one of {', '.join(_METHODS)}, not {name!r}")
+    return method
+
+
+def _bucket(path: str) -> str:
+    bucket, name = split(path)
+    if name:
+        raise _invalid("this command takes a bucket, not a path inside one")
+    return bucket
+
+
+def _invalid(message: str) -> StatusError:
+    return StatusError(Code.INVALID_ARGUMENT, message)
+
+
+_COMMANDS: dict[str, Callable[..., Any]] = {
+    "url": _url,
+    "sign": _sign,
+    "patch": _patch,
+    "compose": _compose,
+    "create_bucket": _create_bucket,
+    "patch_bucket": _patch_bucket,
+    "layout": _layout,
+    "clear_parts": _clear_parts,
+    "call": _call,
+}

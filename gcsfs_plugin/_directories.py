@@ -1,0 +1,207 @@
+"""Making, deleting and renaming directories: buckets, folders, or prefixes with a marker object."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import quote
+
+from filesystem_api import Code, StatusError
+from gcsfs_plugin._client import Operation, Resource
+from gcsfs_plugin._copies import move
+from gcsfs_plugin._deletes import Deletion, delete_object, delete_objects
+from gcsfs_plugin._errors import HttpError, error_for
+from gcsfs_plugin._listing import project_of
+from gcsfs_plugin._pages import list_pages
+from gcsfs_plugin._publish import idempotency_token, upload
+from gcsfs_plugin._resources import PART_PREFIX, as_prefix, bucket_path, folder_path
+from gcsfs_plugin._store import Store, not_found
+from gcsfs_plugin._target import ABSENT, Target, check_name, predefined_acl
+from gcsfs_plugin._tasks import Scope, map_in_parallel
+
+_WIDTH = 32
+_LONGEST_POLL_SECONDS = 2.0
+
+
+def create_bucket(store: Store, bucket: str, settings: Mapping[str, Any]) -> Resource:
+    """`settings` are fields of the bucket resource, and the two predefined ACLs."""
+    resource = {key: value for key, value in settings.items() if value is not None}
+    query = {
+        "project": resource.pop("project", None) or project_of(store),
+        "predefinedAcl": predefined_acl(resource.pop("acl", None)),
+        "predefinedDefaultObjectAcl": predefined_acl(resource.pop("default_acl", None)),
+    }
+    if location := store.options.default_location:
+        resource.setdefault("location", location)
+    operation = Operation(store)
+    body = {**resource, "name": bucket}
+    reply = operation.call("POST", store.url("/b", query), body, accept=(409,))
+    store.layouts.pop(bucket, None)
+    store.part_verdicts.pop(bucket, None)
+    if reply.status != 409:
+        return reply.json()
+    if operation.uncertain:
+        with contextlib.suppress(HttpError):
+            return store.call("GET", bucket_path(bucket))
+    raise StatusError(Code.ALREADY_EXISTS, error_for(reply).message)
+
+
+def create_directory(store: Store, bucket: str, name: str) -> None:
+    """Make it, with its parents. ALREADY_EXISTS: it was there."""
+    prefix = as_prefix(name)
+    check_name(prefix)
+    exists = StatusError(Code.ALREADY_EXISTS, "the directory already exists")
+    if not store.layout(bucket).hierarchical:
+        if store.is_directory(bucket, name):
+            raise exists
+        upload(store, Target(bucket, prefix, guard=ABSENT), memoryview(b""))
+        return
+    operation = Operation(store)
+    url = store.url(bucket_path(bucket) + "/folders", {"recursive": True})
+    reply = operation.call("POST", url, {"name": prefix}, accept=(409,))
+    if reply.status == 409 and not operation.uncertain:
+        raise exists
+
+
+def ensure_directory(store: Store, bucket: str, name: str) -> None:
+    try:
+        create_directory(store, bucket, name)
+    except StatusError as error:
+        if error.code is not Code.ALREADY_EXISTS:
+            raise
+
+
+def delete_directory(store: Store, bucket: str, name: str) -> None:
+    if not name:
+        _delete_container(store, bucket_path(bucket))
+        store.layouts.pop(bucket, None)
+        return
+    prefix = as_prefix(name)
+    names = store.first_names(bucket, prefix, 2)
+    if any(found != prefix for found in names):
+        raise _not_empty()
+    if names:
+        delete_object(store, Deletion(bucket, prefix))
+    if store.is_folder(bucket, prefix):
+        _delete_container(store, folder_path(bucket, prefix))
+    elif not names:
+        if store.find_object(bucket, name) is not None:
+            raise StatusError(Code.NOT_A_DIRECTORY, "this is a file")
+        raise not_found()
+
+
+def delete_tree(store: Store, bucket: str, name: str) -> None:
+    """Delete a directory with all in it; for a bucket, the bucket too."""
+    prefix = as_prefix(name)
+    deletions = (Deletion(bucket, item["name"]) for item in _objects(store, bucket, prefix))
+    found, first_failure = False, None
+    for error in delete_objects(store, deletions):
+        found = True
+        if error and error.code is not Code.NOT_FOUND:
+            first_failure = first_failure or error
+    if first_failure:
+        raise first_failure
+    folders = store.folders(bucket, prefix)
+    _delete_folders(store, bucket, folders)
+    if not name:
+        delete_directory(store, bucket, name)
+    elif not found and not folders:
+        raise not_found()
+
+
+def rename_directory(
+    store: Store, bucket: str, name: str, to_bucket: str, to_name: str, overwrite: bool
+) -> None:
+    """One step for a folder whose new name is free. Otherwise each object moves on its own."""
+    source, target = as_prefix(name), as_prefix(to_name)
+    check_name(target)
+    taken = not target or store.is_directory(to_bucket, to_name)
+    if not overwrite and (taken or store.find_object(to_bucket, target[:-1]) is not None):
+        raise StatusError(Code.ALREADY_EXISTS, "the target already exists")
+    if bucket == to_bucket:
+        if source == target:
+            return
+        if target.startswith(source):
+            raise StatusError(Code.INVALID_ARGUMENT, "cannot move a directory into itself")
+        if not taken and store.layout(bucket).hierarchical:
+            _rename_folder(store, bucket, source, target)
+            return
+    objects = {
+        target + item["name"][len(source) :]: item
+        for item in _objects(store, bucket, source)
+        if not item["name"].startswith(PART_PREFIX)
+    }
+    folders = store.folders(bucket, source)
+    new_folders = [target + folder[len(source) :] for folder in folders]
+    if bucket == to_bucket and any(new.startswith(source) for new in (*objects, *new_folders)):
+        raise StatusError(Code.INVALID_ARGUMENT, "the target overlaps the directory being moved")
+    top_marker = objects.pop("", None)
+    for new_name in objects:
+        check_name(new_name)
+
+    def move_one(new_name: str, scope: Scope) -> None:
+        guard = None if overwrite else ABSENT
+        move(store, bucket, objects[new_name], Target(to_bucket, new_name, guard=guard), scope)
+
+    list(map_in_parallel(move_one, objects, _WIDTH))
+    if top_marker is not None:
+        delete_object(store, Deletion(bucket, source))
+    for folder in filter(None, new_folders):
+        ensure_directory(store, to_bucket, folder)
+    _delete_folders(store, bucket, folders)
+
+
+def _objects(store: Store, bucket: str, prefix: str) -> Iterator[Resource]:
+    """Every object under `prefix`, markers and parts too."""
+    for page in list_pages(store, bucket, {"prefix": prefix}):
+        yield from page["items"]
+
+
+def _delete_container(store: Store, path: str, scope: Scope | None = None) -> None:
+    operation = Operation(store, scope)
+    reply = operation.call("DELETE", store.url(path), accept=(404, 409))
+    if reply.status == 409:
+        raise _not_empty()
+    if reply.status == 404 and not operation.uncertain:
+        raise not_found()
+
+
+def _delete_folders(store: Store, bucket: str, folders: list[str]) -> None:
+    def delete(folder: str, scope: Scope) -> None:
+        try:
+            _delete_container(store, folder_path(bucket, folder), scope)
+        except StatusError as error:
+            if error.code is not Code.NOT_FOUND:
+                raise
+
+    def depth(folder: str) -> int:
+        return folder.count("/")
+
+    for _, level in itertools.groupby(sorted(folders, key=depth, reverse=True), depth):
+        list(map_in_parallel(delete, level, _WIDTH))
+
+
+def _rename_folder(store: Store, bucket: str, source: str, target: str) -> None:
+    if parent := target[:-1].rpartition("/")[0]:
+        ensure_directory(store, bucket, parent)
+    operation = Operation(store)
+    url = store.url(f"{folder_path(bucket, source)}/renameTo/folders/{quote(target, safe='')}")
+    reply = operation.call("POST", url, None, (idempotency_token(),), accept=(404, 409))
+    if reply.status in (404, 409):
+        moved = operation.uncertain and store.is_folder(bucket, target)
+        if moved and not store.is_folder(bucket, source):
+            return
+        code = Code.NOT_FOUND if reply.status == 404 else Code.ALREADY_EXISTS
+        raise StatusError(code, error_for(reply).message)
+    job, pause = reply.json(), 0.05
+    while not job.get("done"):
+        operation.scope.sleep(pause)
+        pause = min(2 * pause, _LONGEST_POLL_SECONDS)
+        identifier = quote(job["name"].rpartition("/")[2], safe="")
+        job = store.call("GET", f"{bucket_path(bucket)}/operations/{identifier}")
+    if failure := job.get("error"):
+        raise StatusError(Code.ABORTED, f"the rename failed: {failure.get('message')!r}")
+
+
+def _not_empty() -> StatusError:
+    return StatusError(Code.DIRECTORY_NOT_EMPTY, "the directory is not empty")

@@ -1,0 +1,115 @@
+"""The handle of the writable table: cuts a file into chunks and chooses how they travel.
+
+A file that fits in one chunk is one request at `close`. A larger one goes up while it is being
+written: in parallel parts where the bucket suits them, or else as one resumable stream. An append
+is parts composed onto the object, or failing that the whole object written again.
+"""
+
+from fastcrc.crc32 import iscsi as crc32c_of
+
+from filesystem_api import Code, StatusError, WriteOptions, buffers
+from gcsfs_plugin._chunks import Chunk, WriteBudget
+from gcsfs_plugin._client import Resource
+from gcsfs_plugin._composed import ComposedUpload, extension_of
+from gcsfs_plugin._parts import FREELY_DELETED_CLASSES, suits_parts
+from gcsfs_plugin._publish import Content, content_of, upload
+from gcsfs_plugin._reader import Reader
+from gcsfs_plugin._resumable import ResumableUpload
+from gcsfs_plugin._store import Store
+from gcsfs_plugin._target import Target
+from gcsfs_plugin._upload import Upload
+
+
+class Writer:
+    def __init__(
+        self, store: Store, budget: WriteBudget, path: str, options: WriteOptions, appending: bool
+    ) -> None:
+        self._store = store
+        self._budget = budget
+        self._target = Target.parse(path, options)
+        self._appending = appending and not options.exclusive
+        self._started = False
+        self._chunk = Chunk(budget, options.size_hint or 0)
+        self._upload: Upload | None = None
+
+    def append(self, data: memoryview) -> None:
+        if not data.nbytes:
+            return
+        if not self._started:
+            self._started = True
+            self._target.check_size(data.nbytes)
+            if self._appending:
+                self._start_appending()
+        self._add(data.cast("B") if data.c_contiguous else memoryview(data.tobytes()))
+
+    def flush(self) -> None:
+        if self._upload is not None:
+            self._upload.check()
+
+    def close(self) -> None:
+        if self._appending and not self._started:
+            if self._store.find_object(self._target.bucket, self._target.name) is not None:
+                return
+            self._target = extension_of(None, self._target)
+        try:
+            if self._upload is None:
+                upload(self._store, self._target, self._chunk.seal())
+            else:
+                self._upload.finish(self._chunk)
+        except StatusError as error:
+            if not self._appending or error.code is not Code.ALREADY_EXISTS:
+                raise
+            if self._started:
+                message = "someone else made the object meanwhile, so nothing was appended"
+                raise StatusError(Code.ABORTED, message) from None
+
+    def abort(self) -> None:
+        if self._upload is not None:
+            self._upload.abort()
+
+    def cleanup(self) -> None:
+        self._chunk.release()
+
+    def _add(self, data: memoryview) -> None:
+        self.flush()
+        while data:
+            if not self._chunk.room:
+                if self._upload is None:
+                    kind = ComposedUpload if self._suits_parts() else ResumableUpload
+                    self._upload = kind(self._store, self._target)
+                full, self._chunk = self._chunk, Chunk(self._budget, self._budget.chunk_bytes)
+                self._upload.add(full)
+                self._upload.check()
+            room = self._chunk.room
+            self._chunk.write(data[:room])
+            data = data[room:]
+
+    def _suits_parts(self) -> bool:
+        target = self._target
+        return (
+            not target.single_stream
+            and target.fields.get("storageClass", "STANDARD") in FREELY_DELETED_CLASSES
+            and suits_parts(self._store, target.bucket)
+        )
+
+    def _start_appending(self) -> None:
+        store, asked = self._store, self._target
+        live = store.find_object(asked.bucket, asked.name)
+        self._target = extension_of(live, asked)
+        if self._suits_parts():
+            self._upload = ComposedUpload(store, asked, appending=True)
+        elif live is not None:
+            self._copy(live)
+
+    def _copy(self, live: Resource) -> None:
+        """Start with the bytes that the object has now."""
+        reader = Reader(self._store, f"{self._target.bucket}/{self._target.name}")
+        size = content_of(live).size
+        buffer = buffers.allocate(min(size, self._budget.chunk_bytes))
+        offset = crc32c = 0
+        while offset < size and (count := reader.read(offset, buffer, live["generation"]).length):
+            crc32c = crc32c_of(buffer[:count], crc32c)
+            self._add(buffer[:count])
+            offset += count
+        if not Content(offset, crc32c).matches(live):
+            raise StatusError(Code.DATA_LOSS, "the bytes to append to did not match their CRC32C")
