@@ -11,6 +11,7 @@ the options of `init` and the keys of `counters`.
     acl              A predefined ACL, such as "publicRead".
     kms_key_name     The Cloud KMS key to encrypt with.
     single_stream    True: never upload in parts, so that the object has an MD5.
+    if_generation_match    Fail with ABORTED unless this is the generation being replaced.
 
 A copy or an append keeps the fields that its attributes do not set.
 

@@ -70,7 +70,11 @@ def _patch(store: Store, path: str, /, version: str | None = None, **attributes:
     bucket, name = split_file(path)
     if fixed := attributes.keys() & {"storage_class", "kms_key_name", "single_stream"}:
         raise _invalid(f"{min(fixed)} can only be set by writing or copying the object")
-    query = {"generation": version, "predefinedAcl": predefined_acl(attributes.get("acl"))}
+    query = {
+        "generation": version,
+        "ifGenerationMatch": attributes.get("if_generation_match"),
+        "predefinedAcl": predefined_acl(attributes.get("acl")),
+    }
     url = store.url(object_path(bucket, name), query)
     reply = Operation(store).call("PATCH", url, resource_fields(attributes), (idempotency_token(),))
     return dict(file_info(bucket, reply.json()).details or {})

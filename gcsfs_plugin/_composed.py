@@ -125,6 +125,8 @@ def append(store: Store, target: Target, sources: Sequence[Resource]) -> None:
 
 def extension_of(live: Resource | None, target: Target) -> Target:
     """The target that replaces `live`, and keeps whatever `target` does not set."""
+    if target.guard not in (None, live["generation"] if live else ABSENT):
+        raise target.conflict()
     if live is None:
         return dataclasses.replace(target, guard=ABSENT)
     encoding = live.get("contentEncoding") or "identity"

@@ -116,7 +116,7 @@ class Connection(abc.ABC):
                 self._shut_down()
 
     def received(self, request: Request) -> int | None:
-        """Bytes of body so far, or `None` if `request` is no longer running here."""
+        """Bytes of body so far, or `None` if more are arriving or `request` has ended."""
         with self._lock:
             return self._position() if self._request is request else None
 
@@ -197,7 +197,8 @@ class Connection(abc.ABC):
     def _head(self) -> bytes: ...
 
     @abc.abstractmethod
-    def _position(self) -> int: ...
+    def _position(self) -> int | None:
+        """Bytes of body so far, or `None` while more are being stored."""
 
     @abc.abstractmethod
     def _has_sent(self) -> bool:

@@ -7,6 +7,7 @@ import pycurl
 
 from filesystem_api import Code, StatusError
 from gcsfs_plugin._http import Reply
+from gcsfs_plugin._trust import bundle_variable
 
 _CODES = {
     400: Code.INVALID_ARGUMENT,
@@ -66,7 +67,7 @@ def error_for(reply: Reply, note: str = "") -> StatusError:
         error.status = reply.status
         return error
     if reply.curl_code in _CERTIFICATE_FAILURES:
-        note += "; SSL_CERT_FILE can name the certificates to trust"
+        note += f"; {bundle_variable()} names the certificates to trust"
     timed_out = reply.curl_code == pycurl.E_OPERATION_TIMEDOUT
     return StatusError(
         Code.DEADLINE_EXCEEDED if timed_out else Code.UNAVAILABLE, reply.failure + note

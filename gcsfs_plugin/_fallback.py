@@ -4,6 +4,7 @@ It takes the GIL for every 16 KiB, so it is several times slower beside a busy t
 """
 
 import io
+from typing import cast
 
 import pycurl
 
@@ -72,7 +73,8 @@ class CallbackConnection(Connection):
         except pycurl.error as error:
             if not self._curl.getinfo(pycurl.RESPONSE_CODE):
                 self._head_bytes.clear()  # At most a proxy's answer to CONNECT.
-            return error.args[0], error.args[1] or f"libcurl error {error.args[0]}"
+            code, text = cast(tuple[int, str], error.args)
+            return code, text or f"libcurl error {code}"
         return 0, ""
 
     def _head(self) -> bytes:

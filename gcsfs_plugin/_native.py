@@ -99,9 +99,15 @@ class NativeConnection(Connection):
     def _head(self) -> bytes:
         return bytes(self._head_buffer[: c.ftell(self._head_stream)])
 
-    def _position(self) -> int:
-        position: int = c.ftell(self._stream)
-        return position
+    def _position(self) -> int | None:
+        # Waiting for a writer that has lost its processor would hold the GIL for milliseconds.
+        if c.ftrylockfile(self._stream):
+            return None
+        try:
+            position: int = c.ftell(self._stream)
+            return position
+        finally:
+            c.funlockfile(self._stream)
 
     def _has_sent(self) -> bool:
         sent = c_long()

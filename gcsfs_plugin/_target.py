@@ -22,7 +22,7 @@ DEFAULT_TYPE = "application/octet-stream"
 ABSENT = "0"
 """The generation of an object that does not exist."""
 
-_OTHER_ATTRIBUTES = ("acl", "kms_key_name", "single_stream")
+_OTHER_ATTRIBUTES = ("acl", "kms_key_name", "single_stream", "if_generation_match")
 _ACLS = (
     "authenticatedRead",
     "bucketOwnerFullControl",
@@ -64,7 +64,7 @@ class Target:
             predefined_acl(attributes.get("acl")),
             attributes.get("kms_key_name"),
             bool(attributes.get("single_stream")),
-            ABSENT if options.exclusive else None,
+            _guard(options.exclusive, attributes.get("if_generation_match")),
         )
         target.check_size(options.size_hint or 0)
         return target
@@ -78,7 +78,10 @@ class Target:
         """The error for a write whose `guard` did not hold."""
         if self.guard == ABSENT:
             return StatusError(Code.ALREADY_EXISTS, "the object already exists")
-        return StatusError(Code.ABORTED, "someone else changed the object, so nothing was written")
+        return StatusError(
+            Code.ABORTED,
+            f"nothing was written, because someone else replaced generation {self.guard}",
+        )
 
 
 def check_name(name: str) -> None:
@@ -118,6 +121,17 @@ def predefined_acl(name: object) -> str | None:
         if acl.lower() == plain:
             return acl
     raise _invalid(f"acl must be one of {', '.join(_ACLS)}, not {name!r}")
+
+
+def _guard(exclusive: bool, generation: object) -> str | None:
+    if generation is None:
+        return ABSENT if exclusive else None
+    text = str(generation).strip()
+    if not (text.isascii() and text.isdecimal()):
+        raise _invalid(f"if_generation_match must be a generation, not {generation!r}")
+    if exclusive and text.strip("0"):
+        raise _invalid("an exclusive write cannot also require a generation to replace")
+    return text.lstrip("0") or ABSENT
 
 
 def _checked_metadata(metadata: object) -> dict[str, str | None]:

@@ -17,6 +17,11 @@ class Trust(NamedTuple):
     """Certificates under their hashed names, as `openssl rehash` leaves them."""
 
 
+def bundle_variable() -> str:
+    """The variable that decides, or that a user should set."""
+    return next(filter(os.environ.get, _BUNDLE_VARIABLES), "SSL_CERT_FILE")
+
+
 def find_trust() -> Trust:
     """Follow the environment as `requests` and OpenSSL do, or else the system."""
     bundles, folders = [], []

@@ -16,7 +16,7 @@ from gcsfs_plugin._publish import Content, content_of, upload
 from gcsfs_plugin._reader import Reader
 from gcsfs_plugin._resumable import ResumableUpload
 from gcsfs_plugin._store import Store
-from gcsfs_plugin._target import Target
+from gcsfs_plugin._target import ABSENT, Target
 from gcsfs_plugin._upload import Upload
 
 
@@ -27,7 +27,7 @@ class Writer:
         self._store = store
         self._budget = budget
         self._target = Target.parse(path, options)
-        self._appending = appending and not options.exclusive
+        self._appending = appending and self._target.guard != ABSENT
         self._started = False
         self._chunk = Chunk(budget, options.size_hint or 0)
         self._upload: Upload | None = None
@@ -48,7 +48,8 @@ class Writer:
 
     def close(self) -> None:
         if self._appending and not self._started:
-            if self._store.find_object(self._target.bucket, self._target.name) is not None:
+            live = self._store.find_object(self._target.bucket, self._target.name)
+            if live is not None and self._target.guard in (None, live["generation"]):
                 return
             self._target = extension_of(None, self._target)
         try:

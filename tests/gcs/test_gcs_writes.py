@@ -328,3 +328,15 @@ def test_parts_of_a_dead_upload_are_found_and_cleared_once_old(bucket):
     with pytest.raises(FileNotFoundError):
         file.close()
     assert_no_debris(bucket, "kept")
+
+
+@pytest.mark.parametrize("append", [False, True])
+def test_write_can_require_the_generation_that_it_replaces(bucket, way, append):
+    data, options = way
+    required = {"if_generation_match": bucket.put("f", b"old")["generation"]}
+    options = WriteOptions(attributes=required | dict(options.attributes or {}))
+    bucket.write("f", data, options, append=append)
+    with pytest.raises(OSError, match="replaced generation"):
+        bucket.write("f", data[::-1], options, append=append)
+    assert bucket.stored("f") == b"old" * append + data
+    assert_no_debris(bucket, "f")
