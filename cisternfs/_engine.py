@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from cistern_cache import BlockCache, Reader, cached_filesystem
-from cisternfs import _gcs_options, _listing
+from cisternfs import _gcs_options, _listing, _observe
 from cisternfs._gzip import decoding_cache
 from cisternfs._settings import KEYWORDS, Settings, chosen_values, fitted_settings
 from filesystem_api import FileInfo, Filesystem, Plugin, registry, split_url
@@ -22,7 +22,10 @@ class Engine:
         self._inherited = False
         if plugin.schemes[0] in _gcs_options.SCHEMES:
             options = {**options, **_gcs_options.tuning_options(self._settings)}
-        self.cache = BlockCache(Filesystem(plugin, options), self._settings.for_cache())
+        backend, recorder = _observe.observed_backend(plugin, options, self._settings)
+        self.cache = BlockCache(backend, self._settings.for_cache())
+        if recorder is not None:
+            recorder.attach(self.cache)
         self.files = cached_filesystem(self.cache)
         """Every op, through the cache. It deals in stored bytes; `open` decodes."""
         self._decoded = decoding_cache(self.cache)
@@ -98,7 +101,7 @@ def engine_for(scheme: str, keywords: Mapping[str, Any]) -> Engine:
 def stats() -> dict[str, float]:
     """Return the sum of `fs.stats()` over everything that this process has used."""
     _count_retired()
-    totals = dict(_retired_totals)
+    totals = _retired_totals | _observe.loader_totals
     for reference in _engines.valuerefs():
         if (engine := reference()) is not None:
             _add(totals, engine.files.counters())

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from cistern_cache import CacheSettings
+from cistern_cache import POLICIES, CacheSettings
 from cisternfs._memory import memory_per_process
 
 MIB = 1 << 20
@@ -33,6 +33,19 @@ def _whole(value: Any, least: int = 0, most: float = math.inf) -> int:
     return int(number)
 
 
+def _policy(value: Any) -> str:
+    return POLICIES[POLICIES.index(str(value).lower())]
+
+
+def _local_folder(value: Any) -> Any:
+    if "://" in os.fsdecode(value):
+        raise ValueError(value)
+    return _FOLDER.parse(value)
+
+
+_POLICY = Kind(_policy, " or ".join(POLICIES))
+_FOLDER = Kind(lambda value: os.path.abspath(os.path.expanduser(os.fsdecode(value))), "a folder")
+_LOCAL_FOLDER = Kind(_local_folder, "a local folder")
 _SIZE = Kind(
     lambda value: math.ceil(_number(value) * MIB), "a number of MiB with no unit, like 512 or 0.25"
 )
@@ -56,6 +69,11 @@ class Settings:
         "GCS_READ_CACHE_MAX_SIZE_MB", _SIZE, 512 * MIB, budget=True
     )
     read_cache_max_staleness: float = _setting("GCS_READ_CACHE_MAX_STALENESS", _SECONDS, 0)
+    read_cache_policy: str = _setting("GCS_READ_CACHE_POLICY", _POLICY, "lru")
+    read_cache_dir: str | None = _setting("GCS_READ_CACHE_DIR", _FOLDER)
+    read_cache_disk_bytes: int | None = _setting("GCS_READ_CACHE_DISK_SIZE_MB", _SIZE)
+    read_cache_trace: str | None = _setting("GCS_READ_CACHE_TRACE", _LOCAL_FOLDER)
+    read_cache_trace_bytes: int = _setting("GCS_READ_CACHE_TRACE_SIZE_MB", _SIZE, 256 * MIB)
     stat_cache_max_age: float = _setting("GCS_STAT_CACHE_MAX_AGE", _SECONDS, 5)
     stat_cache_max_entries: int = _setting("GCS_STAT_CACHE_MAX_ENTRIES", _COUNT, 250_000)
     read_ahead_bytes: int = _setting("GCS_READ_AHEAD_MB", _SIZE, 128 * MIB, budget=True)
@@ -83,6 +101,7 @@ class Settings:
             stat_max_entries=self.stat_cache_max_entries,
             read_ahead_bytes=self.read_ahead_bytes,
             max_connections=self.max_connections,
+            policy=self.read_cache_policy,
         )
 
 

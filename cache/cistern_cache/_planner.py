@@ -162,7 +162,7 @@ class Planner:
         block = self.settings.block_bytes
         if keep:  # An eviction should cost a small part of the cache, and whole blocks.
             parts = 64 if self.settings.policy == "scan" else 16
-            piece = min(piece, max(self.store.max_bytes // parts, block))
+            piece = min(piece, max(self.settings.max_bytes // parts, block))
         unit = block if keep and block <= piece else 1
         piece -= piece % unit
         for start, end in self.store.gaps(key, *span):

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from cistern_cache._crc import Piece, extend
 from cistern_cache._sync import LOCK
-from cistern_cache._workers import Job
+from cistern_cache._workers import Job, served
 from filesystem_api.buffers import copy
 
 Delivery = tuple[int, memoryview, memoryview]
@@ -86,6 +86,7 @@ class Copy(Job):
 
     def run(self) -> None:
         read, error = self._read, None
+        served.by = "memory"
         with LOCK:
             read.touching += 1
         try:

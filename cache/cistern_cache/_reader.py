@@ -1,6 +1,7 @@
 """`Reader`: one file, at one version, through a cache."""
 
 from collections.abc import Iterable, Sequence
+from time import monotonic_ns
 from typing import Any
 
 from cistern_cache._cache import BlockCache
@@ -10,6 +11,7 @@ from cistern_cache._planner import Manner
 from cistern_cache._sync import LOCK
 from cistern_cache._transfer import Transfer
 from cistern_cache._transfers import Fill, Hint, Slice, Slices
+from cistern_cache.trace import READ_KINDS
 from filesystem_api import Capability, FileInfo, Range
 from filesystem_api.buffers import copy, writable_bytes
 
@@ -149,4 +151,7 @@ class Reader:
         if self.pin is None or (self._max_staleness and not self.is_confirmed()):
             return None
         cache, snapshot = self.pin
-        return cache.fetcher.peek(snapshot, start, end, sequential)
+        data = cache.fetcher.peek(snapshot, start, end, sequential)
+        if cache.trace is not None and data is not None:
+            cache.trace.add((READ_KINDS[sequential], monotonic_ns(), snapshot, start, end))
+        return data

@@ -10,7 +10,7 @@ Each pass is one `Read`. Steps run on whichever thread finished the one before.
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from cistern_cache._cache import BlockCache
@@ -19,6 +19,8 @@ from cistern_cache._metadata import Snapshot
 from cistern_cache._planner import Manner
 from cistern_cache._read import Read
 from cistern_cache._sync import LOCK, Gate, outside_collection
+from cistern_cache._workers import served
+from cistern_cache.trace import Call
 from filesystem_api import Code, ObjectChangedError, code_of, exception_for
 
 if TYPE_CHECKING:
@@ -41,6 +43,8 @@ os.register_at_fork(after_in_child=_note_fork)
 class Transfer(Generic[Result]):
     """Starts when it is made. In a forked child, an unfinished one starts again when waited for."""
 
+    _hint = False
+
     def __init__(self, reader: "Reader", manner: Manner, checksum: Checksum | None) -> None:
         self._reader = reader
         self._manner = manner
@@ -53,6 +57,10 @@ class Transfer(Generic[Result]):
         self._gate = Gate()
         self._forks = _forks[0]
         self._read = Read(self._on_read)
+        self._served_by = "network"
+        self._call = None
+        if (trace := reader.cache.trace) is not None:
+            self._call = Call(trace, reader.cache.clock(), self._wanted(), manner, self._hint)
         try:
             self._look_up(self._read)
         except BaseException:
@@ -68,6 +76,8 @@ class Transfer(Generic[Result]):
 
     def wait(self) -> Result:
         """Return the result or raise the failure. If interrupted, cancel."""
+        if self._call is not None:
+            self._call.wait()
         if not self.done():
             began = time.monotonic()
             try:
@@ -76,11 +86,9 @@ class Transfer(Generic[Result]):
             except BaseException:
                 self.cancel()
                 raise
-            counters = self._reader.cache.counters
-            if self._read.own:
-                counters.wait_fetch_seconds += time.monotonic() - began
-            else:
-                counters.wait_shared_seconds += time.monotonic() - began
+            self._reader.cache.counters.add_wait(self._served_by, time.monotonic() - began)
+        if self._call is not None:
+            self._call.resume()
         if self._error is not None:
             raise self._error
         return self._result()
@@ -106,6 +114,10 @@ class Transfer(Generic[Result]):
         while not self._gate.wait():
             pass
         callback(self)
+
+    def _wanted(self) -> Sequence[tuple[int | None, int | None]]:
+        """The slices that it reads, for a trace."""
+        raise NotImplementedError
 
     def _first_span(self) -> tuple[int, int | None] | None:
         """What it reads first, if that can be told without the file's size."""
@@ -186,6 +198,8 @@ class Transfer(Generic[Result]):
 
     def _begin(self, read: Read, cache: BlockCache, snapshot: Snapshot) -> None:
         self._source = (cache, snapshot)
+        if self._call is not None and cache.trace is not None:
+            self._call.snapshot = snapshot
         try:
             self._fetch(read, cache, snapshot)
         except Exception as error:
@@ -228,6 +242,9 @@ class Transfer(Generic[Result]):
 
     def _finish(self, error: BaseException | None) -> None:
         self._error = error
+        self._served_by = served.by if self._read.own else "shared"
+        if self._call is not None:
+            self._call.over = True
         try:
             self._release()
             with LOCK:

@@ -59,6 +59,9 @@ class Fill(_IntoRanges[int]):
                 raise ValueError(f"negative offset {offset} in {reader.url!r}")
         super().__init__(reader, manner, checksum)
 
+    def _wanted(self) -> Sequence[Slice]:
+        return [(offset, offset + len(view)) for offset, view in self._ranges]
+
     def _first_span(self) -> Span | None:
         if not self._ranges:
             return None
@@ -90,6 +93,9 @@ class Slices(_IntoRanges[list[bytes]]):
         self._slices = slices
         self._data: list[bytes] = []
         super().__init__(reader, manner, checksum)
+
+    def _wanted(self) -> Sequence[Slice]:
+        return self._slices
 
     def _first_span(self) -> tuple[int, int | None] | None:
         return _first_span(self._slices)
@@ -125,11 +131,16 @@ class Slices(_IntoRanges[list[bytes]]):
 
 
 class Hint(Transfer[None]):
+    _hint = True
+
     def __init__(
         self, reader: "Reader", slices: Sequence[Slice], manner: Manner, checksum: Checksum | None
     ) -> None:
         self._slices = slices
         super().__init__(reader, manner, checksum)
+
+    def _wanted(self) -> Sequence[Slice]:
+        return self._slices
 
     def _first_span(self) -> tuple[int, int | None] | None:
         return _first_span(self._slices)

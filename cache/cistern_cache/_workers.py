@@ -133,8 +133,11 @@ class Workers:
                 _log.exception("A cache worker failed")
             worker.job = None
             with LOCK:
-                buffer_bytes, large_bytes = self._busy.pop(worker)
-                self._buffer_bytes -= buffer_bytes
-                self._large_bytes -= large_bytes
-                self._idle.append(worker)
-                self.dispatch()
+                self._rest(worker)
+
+    def _rest(self, worker: _Worker) -> None:
+        buffer_bytes, large_bytes = self._busy.pop(worker)
+        self._buffer_bytes -= buffer_bytes
+        self._large_bytes -= large_bytes
+        self._idle.append(worker)
+        self.dispatch()

@@ -1,0 +1,171 @@
+"""One cache's events, from the threads that cause them to frames.
+
+A reader pays for one `list.extend`, which needs no lock, and the ticker does the rest. A call takes
+its place in the list when it begins, before its object's size is known, so the events from there on
+are held back until it is.
+"""
+
+import dataclasses
+import itertools
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Any
+
+from cistern_cache.trace import _format as fmt
+
+if TYPE_CHECKING:
+    from cistern_cache._cache import BlockCache
+    from cistern_cache._metadata import Snapshot
+    from cistern_cache._planner import Manner
+
+_WIDTH = len(fmt.COLUMNS["rows"])
+_HOLD_NS = 15 * 10**9
+_BULK_FLAGS = {None: 0, True: fmt.BULK, False: fmt.NOT_BULK}
+_numbers = itertools.count(1)
+
+
+class Call:
+    """A transfer or a `stat` in progress."""
+
+    __slots__ = ("_add", "began", "flags", "max_gap", "over", "slices", "snapshot", "ticket")
+
+    def __init__(
+        self,
+        recorder: "Recorder",
+        began: float,
+        slices: Sequence[tuple[int | None, int | None]] = (),
+        manner: "Manner | None" = None,
+        hint: bool = False,
+    ) -> None:
+        self.began = began
+        """By the cache's clock, to tell whether the snapshot is this call's own."""
+        self.slices = slices
+        self.flags = fmt.HINT * hint
+        self.max_gap = 0
+        if manner is not None:
+            self.flags |= fmt.SEQUENTIAL * manner.sequential | fmt.EXACT * manner.exact
+            self.flags |= _BULK_FLAGS[manner.bulk]
+            self.max_gap = int(min(manner.max_gap, 1 << 62))
+        self.snapshot: Snapshot | None = None
+        """What it reads, once that is known."""
+        self.over = False
+        self.ticket = 0
+        """Set if it is written."""
+        self._add = recorder.add
+        self._add((fmt.BEGIN, time.monotonic_ns(), self, 0, 0))
+
+    def wait(self) -> None:
+        self._add((fmt.WAIT, time.monotonic_ns(), self, 0, 0))
+
+    def resume(self) -> None:
+        self._add((fmt.RESUME, time.monotonic_ns(), self, 0, 0))
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self._events: list[Any] = []
+        self.add = self._events.extend
+        """Takes a row, with a `Snapshot` for its object."""
+        self._requests: list[int] = []
+        self.add_request = self._requests.extend
+        """Takes when a request to the store began, how long it took, and the bytes it brought."""
+        self._number = next(_numbers)
+        self._tickets = itertools.count(1)
+        self._cache: weakref.ref[BlockCache] | None = None
+
+    def attach(self, cache: "BlockCache", **context: Any) -> None:
+        """Start to record a cache. `context` is written beside its settings."""
+        self._settings, self._counters, self._context = cache.settings, cache.counters, context
+        self._prefix = cache.backend.url("")
+        self._cache = weakref.ref(cache)
+        cache.trace = self
+
+    def is_retired(self) -> bool:
+        return self._cache is not None and self._cache() is None
+
+    def clear(self) -> None:
+        self._events.clear()
+        self._requests.clear()
+
+    def drain(self, last: bool, discard: bool = False) -> Iterator[bytes]:
+        """Yield frames for the events so far: unless `last`, only for those that are settled."""
+        if discard or self._cache is None:
+            self.clear()
+            return
+        if (cache := self._cache()) is not None:
+            self._settings = cache.settings
+        rows = self._events[:]
+        taken = len(rows)
+        if any(kind & fmt.KIND_MASK for kind in set(rows[::_WIDTH])):
+            rows, taken = self._expand(rows, last)
+        del self._events[:taken]
+        requests = self._requests[:]
+        del self._requests[: len(requests)]
+        for index in range(0, max(len(rows) // _WIDTH, len(requests) // 3), fmt.MOST_ROWS):
+            end = index + fmt.MOST_ROWS
+            yield self._frame(rows[index * _WIDTH : end * _WIDTH], requests[index * 3 : end * 3])
+
+    def _expand(self, events: list[Any], last: bool) -> tuple[list[Any], int]:
+        """Replace calls by their rows. Return those, and how much of `events` they stand for."""
+        rows: list[Any] = []
+        for index in range(0, len(events), _WIDTH):
+            kind, at, call = events[index : index + 3]
+            if kind == fmt.BEGIN:
+                if call.snapshot is not None:
+                    self._begin(rows, at, call)
+                elif not (call.over or last or time.monotonic_ns() - at > _HOLD_NS):
+                    return rows, index
+            elif kind in (fmt.WAIT, fmt.RESUME):
+                if call.ticket:
+                    rows += (kind, at, call.snapshot, call.ticket, 0)
+            else:
+                rows += events[index : index + _WIDTH]
+        return rows, len(events)
+
+    def _begin(self, rows: list[Any], at: int, call: Call) -> None:
+        snapshot, flags = call.snapshot, call.flags
+        assert snapshot is not None
+        spans = [slice(*each).indices(snapshot.info.size)[:2] for each in call.slices]
+        if snapshot.asked_at >= call.began:
+            flags |= fmt.ASKED
+        elif not any(start < end for start, end in spans):
+            return
+        if call.slices:
+            start, end = call.slices[0]
+            if (start or 0) < 0 or (end is not None and end <= (start or 0)):
+                flags |= fmt.NO_PROBE
+            elif end is None:
+                flags |= fmt.OPEN_END
+        call.ticket = next(self._tickets)
+        rows += (fmt.BEGIN | flags, at, snapshot, call.ticket, call.max_gap)
+        for start, end in spans:
+            if start < end:
+                rows += (fmt.SPAN, at, snapshot, start, end)
+
+    def _frame(self, rows: list[Any], requests: list[int]) -> bytes:
+        places: dict[Any, int] = {}
+        objects: list[int] = []
+        ids, sizes, names = [], [], []
+        for _, run in itertools.groupby(subjects := rows[2::_WIDTH]):
+            snapshot: Snapshot = subjects[len(objects)]
+            place = places.setdefault(snapshot.key, len(places))
+            if place == len(names):
+                names.append(self._prefix + snapshot.key[0])
+                identity = ascii((names[-1], snapshot.info.version)).encode()
+                ids.append(int.from_bytes(blake2b(identity, digest_size=7).digest()))
+                sizes.append(snapshot.info.size)
+            objects += [place] * len(list(run))
+        about = {
+            "cache": self._number,
+            "settings": vars(self._settings),
+            "context": self._context,
+            "counters": dataclasses.asdict(self._counters),
+            "rows": len(objects),
+            "objects": len(names),
+            "requests": len(requests) // 3,
+        }
+        columns = [objects if index == 2 else rows[index::_WIDTH] for index in range(_WIDTH)]
+        columns += [ids, sizes, requests[0::3], requests[1::3], requests[2::3]]
+        return fmt.pack_frame(about, columns, names)

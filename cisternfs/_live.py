@@ -1,0 +1,107 @@
+"""Live figures: each process keeps its `stats()` in a small file, for `cisternfs stats` to sum.
+
+The files are `live/*.json` in a cache or trace folder, each a JSON object with `version` (1),
+`host`, `pid`, `ended` and `stats`. A process rewrites its own every second, so one that has gone
+quiet was killed. Process ids are not consulted, since containers share folders but not ids.
+"""
+
+import contextlib
+import json
+import math
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from cistern_cache.trace import repeat
+
+VERSION = 1
+KEPT_SECONDS = 600
+"""How long the figures of a process that has ended are still shown."""
+_INTERVAL_SECONDS = 1.0
+_SILENCE_SECONDS = 10
+_LARGEST_BYTES = 1 << 16
+_NAME = re.compile(r"\d+-[0-9a-f]{16}\.(json|draft)")
+
+
+class Process(NamedTuple):
+    host: str
+    pid: int
+    running: bool
+    stats: dict[str, float]
+
+
+class _Publisher:
+    def __init__(self) -> None:
+        self.folders: dict[str, object] = {}
+        self.begin()
+
+    def begin(self) -> None:
+        self._name = f"{os.getpid()}-{os.urandom(8).hex()}"
+        self._due = self._sweep_due = 0.0
+
+    def publish(self, last: bool) -> None:
+        if not last and time.monotonic() < self._due:
+            return
+        from cisternfs._engine import stats
+
+        figures = stats()
+        if not any(figures.get(name) for name in ("reads", "requests", "loader_batches")):
+            return
+        self._due = time.monotonic() + _INTERVAL_SECONDS
+        process = {"version": VERSION, "host": os.uname().nodename, "pid": os.getpid()}
+        text = json.dumps({**process, "ended": last, "stats": figures})
+        for folder in list(self.folders):
+            with contextlib.suppress(OSError):  # Reads go on when a disk is full or read-only.
+                Path(folder, "live").mkdir(0o700, exist_ok=True)
+                draft = Path(folder, "live", f"{self._name}.draft")
+                with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as out:
+                    out.write(text)
+                draft.replace(draft.with_suffix(".json"))
+        if time.monotonic() >= self._sweep_due:
+            self._sweep_due = time.monotonic() + KEPT_SECONDS
+            for path, age in _own_files(list(self.folders)):
+                if age > KEPT_SECONDS:
+                    with contextlib.suppress(OSError):
+                        path.unlink()
+
+
+_publisher = _Publisher()
+os.register_at_fork(after_in_child=_publisher.begin)
+
+
+def publish_in(folder: str) -> None:
+    """From now on, keep this process's figures in a folder."""
+    claim = object()
+    _publisher.folders.setdefault(folder, claim)
+    if list(_publisher.folders.values())[0] is claim:  # noqa: RUF015 (others may be adding)
+        repeat(_publisher.publish)
+
+
+def processes(folders: Iterable[str]) -> list[Process]:
+    """Return this user's processes that publish in any of the folders, each once."""
+    found = {}
+    for path, age in _own_files(folders):
+        if path.suffix != ".json" or age > KEPT_SECONDS:
+            continue
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            with path.open("rb") as file:
+                record = json.loads(file.read(_LARGEST_BYTES))
+            figures = {name: each for name, each in record["stats"].items() if math.isfinite(each)}
+            if record["version"] == VERSION:
+                running = not record["ended"] and age < _SILENCE_SECONDS
+                found[path.name] = Process(
+                    str(record["host"]), int(record["pid"]), running, figures
+                )
+    return sorted(found.values(), key=lambda process: process[:2])
+
+
+def _own_files(folders: Iterable[str]) -> Iterator[tuple[Path, float]]:
+    for folder in folders:
+        for path in Path(folder, "live").glob("*"):
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                if _NAME.fullmatch(path.name) and status.st_uid == os.getuid():
+                    yield path, time.time() - status.st_mtime
