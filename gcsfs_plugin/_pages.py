@@ -1,9 +1,9 @@
 """Fetching the pages of a large listing in parallel.
 
 Each page's token comes with the page before, so one listing costs a round trip for every 1,000
-names. But a listing can be limited to a range of names. A full page shows how densely names lie and
-which characters they are made of; from that `split_points` guesses boundaries in the rest of its
-range, and each piece is listed, and split, in the same way. The pieces always cover the range
+names. But a listing can be limited to a range of names. Two full pages show how densely names lie
+and which characters they are made of; from that `split_points` guesses boundaries in the rest of
+the range, and each piece is listed, and split, in the same way. The pieces always cover the range
 exactly, so a bad guess costs an empty request and never a name. Full pages earn the credit for
 guessing, which bounds that waste.
 """
@@ -23,7 +23,7 @@ from gcsfs_plugin._tasks import POLL_SECONDS, Scope, Task
 
 _WIDTH = 16
 _FULL_PAGE = 500
-_FULL_PAGES_BEFORE_SPLITTING = 2
+_SAMPLE_STEP = 13
 _FIRST_CREDIT = 24
 _CREDIT_PER_FULL_PAGE = 2
 _MOST_LEVELS = 2
@@ -36,6 +36,8 @@ class _Span(NamedTuple):
     end: str | None = None
     token: str | None = None
     start_is_listed: bool = False
+    earlier: Sequence[str] = ()
+    """Some names from the last full page before these."""
 
 
 def list_pages(client: Client, bucket: str, query: Query) -> Iterator[Resource]:
@@ -49,7 +51,7 @@ def list_pages(client: Client, bucket: str, query: Query) -> Iterator[Resource]:
     waiting = deque([_Span()])
     running: set[Task[tuple[_Span, Resource]]] = set()
     finished: queue.SimpleQueue[Task[tuple[_Span, Resource]]] = queue.SimpleQueue()
-    credit, full_pages = _FIRST_CREDIT, 0
+    credit = _FIRST_CREDIT
     try:
         while waiting or running:
             while waiting and len(running) < _WIDTH:
@@ -67,42 +69,46 @@ def list_pages(client: Client, bucket: str, query: Query) -> Iterator[Resource]:
                 token = None  # This server ignores the limits.
             page["items"] = items = _within(span, items)
             points: list[str] = []
-            if token and len(items) >= _FULL_PAGE and not query.get("versions"):
-                full_pages += 1
+            sample: list[str] = []
+            if len(items) >= _FULL_PAGE and not query.get("versions"):
                 credit += _CREDIT_PER_FULL_PAGE
-                if full_pages >= _FULL_PAGES_BEFORE_SPLITTING and len(waiting) < _WIDTH:
-                    names = [item["name"] for item in items]
+                sample = [item["name"] for item in (*items[::_SAMPLE_STEP], items[-1])]
+                if token and span.earlier and len(waiting) + len(running) < _WIDTH:
+                    names = [*span.earlier, *sample]
                     points = split_points(names, len(query["prefix"]), span.end)[:credit]
                     credit -= len(points)
             if points:
-                waiting.append(_Span(items[-1]["name"], points[0], start_is_listed=True))
-                waiting.extend(map(_Span, points, [*points[1:], span.end]))
+                # The last piece is the likeliest to be large. If it is, then these names and its
+                # own first page show what differs on a larger scale, such as a folder's name.
+                waiting.append(_Span(points[-1], span.end, earlier=sample))
+                waiting.append(_Span(sample[-1], points[0], start_is_listed=True))
+                waiting.extend(itertools.starmap(_Span, itertools.pairwise(points)))
             elif token:
-                waiting.append(span._replace(token=token))
+                waiting.append(span._replace(token=token, earlier=sample))
             yield page
     finally:
         scope.cancel()
 
 
 def split_points(names: Sequence[str], fixed: int, end: str | None) -> list[str]:
-    """Guess ascending boundaries, a page or more apart, between a page's last name and `end`.
+    """Guess ascending boundaries, a page or more apart, between the last of `names` and `end`.
 
-    The first `fixed` characters are the same in the whole listing.
+    `names` are a sorted sample of two pages. The first `fixed` characters are the same in the whole listing.
     """
     first, last = names[0], names[-1]
     shared = len(os.path.commonprefix([first, last]))  # noqa: RUF071 (by character is meant)
-    sample = [name[shared:] for name in names[::7]]
+    sample = [name[shared:] for name in names]
     columns = (set(column) - {""} for column in itertools.zip_longest(*sample, fillvalue=""))
     varying = {c for column in columns if len(column) > 1 for c in column if c.isalnum()}
     points: list[str] = []
     levels = 0
-    # As on an odometer: turn the place where the page's names differ, then those to its left.
+    # As on an odometer: turn the place where the names differ, then those to its left.
     for place in range(min(shared, len(last) - 1), fixed - 1, -1):
         if last[place] not in varying:
             continue
         step = 1
         if place == shared:
-            step = max(sum(first[place : place + 1] < c <= last[place] for c in varying), 1)
+            step = max(sum(first[place : place + 1] < c <= last[place] for c in varying) // 2, 1)
         later = sorted(c for c in varying if c > last[place])[step - 1 :: step]
         points += [last[:place] + c for c in later]
         levels += bool(later)
