@@ -9,7 +9,7 @@ from filesystem_api import DataLossError, ObjectChangedError
 if TYPE_CHECKING:
     from cisternfs._engine import stats
     from cisternfs._fsspec._gcs import CisternFileSystem
-    from cisternfs._register import register
+    from cisternfs._register import gopen, register
     from cisternfs.tensors import (
         iter_tensors,
         load_into,
@@ -22,6 +22,7 @@ __all__ = [
     "CisternFileSystem",
     "DataLossError",
     "ObjectChangedError",
+    "gopen",
     "iter_tensors",
     "load_into",
     "load_tensors",
@@ -35,6 +36,7 @@ __all__ = [
 # is its module's last part is the module itself.
 _MODULES = {
     "CisternFileSystem": "_fsspec._gcs",
+    "gopen": "_register",
     "iter_tensors": "tensors",
     "load_into": "tensors",
     "load_tensors": "tensors",

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from cisternfs._settings import KEYWORDS, Settings
+from cisternfs._settings import KEYWORDS, Settings, chosen_values
 
 SCHEMES = ("cistern", "gs", "gcs")
 # What the default credentials are depends on these.
@@ -40,16 +40,33 @@ def connection_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
     }
     token = keywords.get("token")
     endpoint = (keywords.get("endpoint_url") or "").strip()
-    if not endpoint and (endpoint := os.environ.get("STORAGE_EMULATOR_HOST", "").strip()):
+    emulator = os.environ.get("STORAGE_EMULATOR_HOST", "").strip()
+    if not endpoint and emulator not in ("", "default"):  # The latter is gcsfs's word for none.
+        endpoint = emulator
         token = "anon" if token is None else token
     if endpoint:
-        options["endpoint_url"] = (endpoint if "://" in endpoint else f"http://{endpoint}").rstrip(
-            "/"
-        )
+        options["endpoint_url"] = endpoint.rstrip("/")
     if token is not None:
         options["token"] = token
     _refuse_misspellings(keywords)
     return options
+
+
+def settings_from_gcsfs(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that gcsfs's own keywords stand for."""
+    settings = {}
+    ages = [keywords.get("cache_timeout"), keywords.get("listings_expiry_time")]
+    ages.append(None if keywords.get("use_listings_cache", True) else 0)
+    if given := [max(age, 0) for age in ages if age is not None]:
+        # They only shorten it: in gcsfs they cover listings alone, but here also file versions.
+        usual = chosen_values(keywords).get("stat_cache_max_age", Settings.stat_cache_max_age)
+        if min(given) < usual:
+            settings["stat_cache_max_age"] = min(given)
+    timeout = keywords.get("requests_timeout")
+    if (timeout := getattr(timeout, "total", timeout)) is not None:  # Or aiohttp's ClientTimeout.
+        for kind in ("metadata", "read", "write"):
+            settings[f"{kind}_request_timeout_secs"] = timeout
+    return {name: value for name, value in settings.items() if keywords.get(name) is None}
 
 
 def tuning_options(settings: Settings) -> dict[str, Any]:
@@ -59,7 +76,7 @@ def tuning_options(settings: Settings) -> dict[str, Any]:
 
 def _refuse_misspellings(keywords: Mapping[str, Any]) -> None:
     """Libraries pass keywords meant for other filesystems, so only near misses are errors."""
-    known = [*KEYWORDS, *_DEFAULTS, "token", "endpoint_url"]
+    known = [*KEYWORDS, *_DEFAULTS, "token", "endpoint_url", "version_aware"]
     unknown = [name for name in keywords if name not in known]
     if unknown:
         import difflib

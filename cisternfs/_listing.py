@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 
+from cisternfs._parallel import Crew
 from filesystem_api import FileInfo, Filesystem, ListOptions
 
 _MAGIC = re.compile(r"[*?\[]")
@@ -51,13 +52,18 @@ def descendants(
         if max_depth is not None and depth >= max_depth:
             break
         below = [info.path for info in level if info.is_directory]
-        level = _each(lambda path: entries(files, path, ListOptions(versions=versions)), below)
+        level = each(lambda path: entries(files, path, ListOptions(versions=versions)), below)
         depth += 1
     return found
 
 
 def glob(files: Filesystem, pattern: str, max_depth: int | None = None) -> list[FileInfo]:
     """Match as fsspec does: `**` crosses folders, to `max_depth`; a final `/` wants folders."""
+    return by_name(matches(files, pattern, max_depth))
+
+
+def matches(files: Filesystem, pattern: str, max_depth: int | None = None) -> list[FileInfo]:
+    """As `glob`, but in no order, and with a name that is both file and directory as each."""
     from fsspec.utils import glob_translate
 
     if not has_magic(pattern):
@@ -75,15 +81,13 @@ def glob(files: Filesystem, pattern: str, max_depth: int | None = None) -> list[
             directories = [join(path, segment) or "/" for path in directories]
             continue
         options = ListOptions(prefix=_MAGIC.split(segment)[0])
-        matches = re.compile(glob_translate(segment)).match
-        found = _each(lambda path: entries(files, path, options), directories)  # noqa: B023
-        found = [info for info in found if matches(info.path.rpartition("/")[2])]
+        fits = re.compile(glob_translate(segment)).match
+        found = each(lambda path: entries(files, path, options), directories)  # noqa: B023
+        found = [info for info in found if fits(info.path.rpartition("/")[2])]
         directories = [info.path for info in found if info.is_directory]
-    matches = re.compile(glob_translate(pattern)).match
+    fits = re.compile(glob_translate(pattern)).match
     slash = "/" if only_directories or segments[-1] == "**" else ""
-    return by_name(
-        [info for info in found if matches(info.path + slash if info.is_directory else info.path)]
-    )
+    return [info for info in found if fits(info.path + slash if info.is_directory else info.path)]
 
 
 def by_name(infos: Sequence[FileInfo]) -> list[FileInfo]:
@@ -103,7 +107,7 @@ def _beneath(
             found += itself if found else named(files, directory + "/")
         return found
 
-    return _each(with_itself, directories)
+    return each(with_itself, directories)
 
 
 def named(files: Filesystem, path: str) -> list[FileInfo]:
@@ -126,13 +130,6 @@ def _directories(top: str, found: list[FileInfo]) -> Iterator[FileInfo]:
             parent = parent.rpartition("/")[0]
 
 
-def _each(ask: Callable[[str], list[FileInfo]], directories: list[str]) -> list[FileInfo]:
-    if len(directories) < 2:
-        return ask(directories[0]) if directories else []
-    from concurrent.futures import ThreadPoolExecutor
-
-    pool = ThreadPoolExecutor(_PARALLEL_LISTINGS, "cisternfs-list")
-    try:
-        return [info for found in pool.map(ask, directories) for info in found]
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+def each(ask: Callable[[str], list[FileInfo]], directories: list[str]) -> list[FileInfo]:
+    """Ask about many directories at once, and return all of the answers."""
+    return [info for found in Crew(_PARALLEL_LISTINGS).map(ask, directories) for info in found]

@@ -1,22 +1,25 @@
 """What every part of an fsspec filesystem here stands on: its engine, its paths, its metadata."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from fsspec import AbstractFileSystem
-from fsspec.utils import stringify_path
+from fsspec.utils import stringify_path, tokenize
 
 from cistern_cache import Reader
 from cisternfs import _listing
 from cisternfs._engine import Engine
 from cisternfs._gcs_options import IDENTITY_VARIABLES
+from cisternfs._parallel import Crew
 from cisternfs._settings import FIELDS
-from filesystem_api import FileInfo, ListOptions
+from filesystem_api import Code, FileInfo, ListOptions, exception_for
 
 Info = dict[str, Any]
 
-_VARIABLES = (*FIELDS, *IDENTITY_VARIABLES, "STORAGE_EMULATOR_HOST")
+_VARIABLES = (*FIELDS, *IDENTITY_VARIABLES, "STORAGE_EMULATOR_HOST", "GCSFS_DEFAULT_PROJECT")
+_PARALLEL_STATS = 32
 
 
 class _Environment:
@@ -29,10 +32,14 @@ class _Environment:
 class BaseFileSystem(AbstractFileSystem):  # type: ignore[misc]
     _extra_tokenize_attributes = ("_environment",)
     _environment = _Environment()
+    _schemes: tuple[str, ...] = ()
+    decode = True
+    """Whether gzip-encoded files give their decoded bytes, unless a call says otherwise."""
 
     def __init__(self, engine: Engine, options: Mapping[str, Any]) -> None:
         super().__init__(**options)
         self._engine = engine
+        self.decode = options.get("decode", True)
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
@@ -40,8 +47,7 @@ class BaseFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if isinstance(path, list):
             return [cls._strip_protocol(each) for each in path]
         scheme, separator, rest = stringify_path(path).partition("://")
-        protocols = (cls.protocol,) if isinstance(cls.protocol, str) else cls.protocol
-        return rest if separator and scheme.lower() in protocols else scheme + separator + rest
+        return rest if separator and scheme.lower() in cls._schemes else scheme + separator + rest
 
     def stats(self) -> dict[str, float]:
         """Return the counters of the engine that this object shares. docs/caching.md has them."""
@@ -50,7 +56,6 @@ class BaseFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def invalidate_cache(self, path: Any = None) -> None:
         """Ask again about everything. Blocks stay, since each belongs to one version."""
         self._engine.cache.forget(None)
-        super().invalidate_cache(path)
 
     def info(self, path: Any, **kwargs: Any) -> Info:
         path, version = self._locate(path, kwargs)
@@ -93,7 +98,7 @@ class BaseFileSystem(AbstractFileSystem):  # type: ignore[misc]
             found = [files.stat(path, version)]
         found.sort(key=lambda info: (info.path, info.is_directory))
         if detail:
-            return [self._describe(info) for info in found]
+            return [self._describe(info) | {"name": self._name(info, versions)} for info in found]
         return [self._name(info, versions) for info in found]
 
     def find(
@@ -106,8 +111,12 @@ class BaseFileSystem(AbstractFileSystem):  # type: ignore[misc]
         versions: bool = False,
         **kwargs: Any,
     ) -> Any:
-        _check_depth(maxdepth)
-        path, files = self._strip_protocol(path), self._engine.files
+        check_depth(maxdepth)
+        (path, version), files = self._locate(path, {}), self._engine.files
+        if version is not None:
+            info = self._glance(path, version)
+            names = [self._name(info, True)] if info else []
+            return {name: self.info(name) for name in names} if detail else names
         top = _directory(path)
         found = _listing.descendants(
             files, top, max_depth=maxdepth, prefix=prefix, versions=versions
@@ -121,7 +130,9 @@ class BaseFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return {name: self._describe(named[name]) for name in named} if detail else list(named)
 
     def glob(self, path: Any, maxdepth: int | None = None, **kwargs: Any) -> Any:
-        _check_depth(maxdepth)
+        check_depth(maxdepth)
+        if self._locate(path, {})[1] is not None:
+            return self.find(path, detail=kwargs.get("detail", False))
         found = _listing.glob(self._engine.files, self._strip_protocol(path), maxdepth)
         if not kwargs.get("withdirs", True):
             found = [info for info in found if not info.is_directory]
@@ -129,13 +140,46 @@ class BaseFileSystem(AbstractFileSystem):  # type: ignore[misc]
             return {info.path: self._describe(info) for info in found}
         return [info.path for info in found]
 
+    def walk(self, path: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().walk(_directory(self._strip_protocol(path)), *args, **kwargs)
+
+    def du(
+        self,
+        path: Any,
+        total: bool = True,
+        maxdepth: int | None = None,
+        withdirs: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        found = self.find(path, maxdepth, withdirs, detail=True, **kwargs)
+        sizes = {name: info["size"] for name, info in found.items()}
+        return sum(sizes.values()) if total else sizes
+
+    def sizes(self, paths: Iterable[Any]) -> list[int]:
+        return Crew(_PARALLEL_STATS).map(self.size, list(paths))
+
+    def modified(self, path: Any) -> datetime:
+        info = self._engine.files.stat(*self._locate(path, {}))
+        if info.mtime_ns is None:
+            code = Code.IS_A_DIRECTORY if info.is_directory else Code.UNIMPLEMENTED
+            raise exception_for(code, "it has no time of change", self._engine.files.url(info.path))
+        return datetime.fromtimestamp(0, UTC) + timedelta(microseconds=info.mtime_ns // 1000)
+
+    def ukey(self, path: Any) -> str:
+        """Return a hash that changes with the content, and not with the metadata."""
+        info = self._engine.files.stat(*self._locate(path, {}))
+        return str(tokenize(info.path, info.size, info.version or info.mtime_ns))
+
+    def checksum(self, path: Any) -> int:
+        return int(self.ukey(path), 16)
+
     def _locate(self, path: Any, options: Mapping[str, Any]) -> tuple[str, str | None]:
         """Return the plugin's path, and the version that the path or the options ask for."""
         return self._strip_protocol(path), None
 
     def _reader(self, path: Any, options: Mapping[str, Any]) -> Reader:
         path, version = self._locate(path, options)
-        return self._engine.open(path, version, decode=options.get("decode", True))
+        return self._engine.open(path, version, decode=options.get("decode", self.decode))
 
     def _glance(self, path: str, version: str | None) -> FileInfo | None:
         try:
@@ -160,6 +204,6 @@ def _directory(path: str) -> str:
     return path if path == "/" else path.removesuffix("/")
 
 
-def _check_depth(maxdepth: int | None) -> None:
+def check_depth(maxdepth: int | None) -> None:
     if maxdepth is not None and maxdepth < 1:
         raise ValueError("maxdepth must be at least 1")

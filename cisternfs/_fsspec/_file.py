@@ -1,11 +1,15 @@
 """The file that `open` returns for reading."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
+
+from fsspec.compression import compr
 
 from cistern_cache import Reader
 from cisternfs._fsspec._base import BaseFileSystem, Info
 from cisternfs._reader import FileReader
+from filesystem_api.buffers import writable_bytes
 
 
 class ReadableFile(FileReader):
@@ -37,6 +41,31 @@ class ReadableFile(FileReader):
     def info(self) -> Info:
         return self.details
 
+    def readuntil(self, char: bytes = b"\n", blocks: int | None = None) -> bytes:
+        """Read up to and including `char`, or to the end."""
+        data = bytearray()
+        while ahead := self.peek(1):
+            searched = max(len(data) - len(char) + 1, 0)
+            data += ahead
+            self._position += len(ahead)
+            if (found := data.find(char, searched)) >= 0:
+                self._position -= len(data) - found - len(char)
+                return bytes(data[: found + len(char)])
+        return bytes(data)
+
+    @property
+    def cache(self) -> Any:
+        """fsspec's `blockcache` sets this, and expects reads to go through it from then on."""
+        return vars(self).get("cache")
+
+    @cache.setter
+    def cache(self, cache: Any) -> None:
+        vars(self)["cache"] = cache
+        self.__class__ = _BlockCachedFile
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self._reader.read_bytes(start, end)
+
     def __reduce__(self) -> tuple[Any, ...]:
         self._require_open()
         reader = self._reader
@@ -46,6 +75,46 @@ class ReadableFile(FileReader):
 
     def __repr__(self) -> str:
         return f"<cisternfs file {self._reader.url!r}>"
+
+
+class _BlockCachedFile(ReadableFile):
+    """A class apart, so that ordinary reads pay nothing for it."""
+
+    @property
+    def closed(self) -> bool:
+        return not self._open
+
+    @closed.setter
+    def closed(self, closed: bool) -> None:
+        self._open = not closed
+
+    def readinto(self, buffer: Any, /) -> int:
+        view = writable_bytes(buffer)
+        data = FileReader.read(self, len(view))
+        view[: len(data)] = data
+        return len(data)
+
+    readinto1 = readinto
+
+    def _fetch(self, start: int, end: int | None) -> bytes:
+        if self.cache is None:
+            return super()._fetch(start, end)
+        end = self.size if end is None else min(end, self.size)
+        return bytes(self.cache._fetch(start, end)) if start < end else b""
+
+
+def _unless_decoded(gunzip: Callable[..., Any], file: Any, *args: Any, **kwargs: Any) -> Any:
+    """`compression="gzip"` is already done for a file whose content encoding was its only gzip."""
+    if isinstance(file, ReadableFile):
+        reader = file._reader
+        encoded = reader.cache.stat(reader.path, reader.version, complete=False).encoding
+        if encoded and reader.decoded is not None and reader.read_bytes(0, 2) != b"\x1f\x8b":
+            return file
+    return gunzip(file, *args, **kwargs)
+
+
+# `fsspec.open` decompresses by itself, without telling the filesystem.
+compr["gzip"] = functools.partial(_unless_decoded, compr["gzip"])
 
 
 def _reopen(

@@ -19,7 +19,7 @@ class ReadingFileSystem(BaseFileSystem):
         self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any
     ) -> bytes:
         """Return the bytes of `content[start:end]`."""
-        return self._reader(path, kwargs).read_bytes(*_slice(start, end), sequential=True)
+        return self._reader(path, kwargs).read_bytes(*as_slice(start, end), sequential=True)
 
     def read_into(self, path: Any, buffer: Any, offset: int = 0, **kwargs: Any) -> int:
         """Fill any writable buffer from `offset`. The count is short only at the file's end."""
@@ -27,7 +27,7 @@ class ReadingFileSystem(BaseFileSystem):
 
     def prefetch(self, path: Any, ranges: Iterable[Slice] | None = None, **kwargs: Any) -> None:
         """Start fetching a file, or `(start, end)` slices of it, into the cache, and return."""
-        slices = [(None, None)] if ranges is None else [_slice(*each) for each in ranges]
+        slices = [(None, None)] if ranges is None else [as_slice(*each) for each in ranges]
         self._reader(path, kwargs).prefetch(slices)
 
     def cat(
@@ -37,7 +37,7 @@ class ReadingFileSystem(BaseFileSystem):
 
         A name with wildcards in it means the file of that very name, if there is one.
         """
-        wanted = [_slice(kwargs.pop("start", None), kwargs.pop("end", None))]
+        wanted = [as_slice(kwargs.pop("start", None), kwargs.pop("end", None))]
         many = isinstance(path, list | tuple | set)
         given = [self._strip_protocol(each) for each in (path if many else [path])]
         paths = [name for each in given for name in self._files_named(each, recursive, kwargs)]
@@ -78,7 +78,7 @@ class ReadingFileSystem(BaseFileSystem):
             places.setdefault(path, []).append(index)
         transfers = (
             self._reader(path, kwargs).start_slices(
-                [_slice(starts[index], ends[index]) for index in indexes], max_gap=max_gap or 0
+                [as_slice(starts[index], ends[index]) for index in indexes], max_gap=max_gap or 0
             )
             for path, indexes in places.items()
         )
@@ -150,7 +150,7 @@ def _outcome(wait: Callable[[], list[bytes]], on_error: str) -> list[bytes] | Ex
         return error
 
 
-def _slice(start: Any, end: Any) -> Slice:
+def as_slice(start: Any, end: Any) -> Slice:
     """Accept numpy's integers too, whose arithmetic could overflow."""
     return (
         None if start is None else operator.index(start),

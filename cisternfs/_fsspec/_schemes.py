@@ -1,28 +1,63 @@
 """fsspec classes for schemes other than GCS's, and the chained URL `cistern::s3://bucket/key`."""
 
 import functools
+import os
+from collections.abc import Mapping
 from typing import Any
 
 from fsspec.implementations.chained import ChainedFileSystem
 
 from cisternfs._engine import engine_for
-from cisternfs._fsspec._reading import ReadingFileSystem
+from cisternfs._fsspec._async import AsyncMethodsFileSystem
 from cisternfs._gcs_options import SCHEMES
+from filesystem_api import split_url
 
-# fsspec's options for any filesystem. The engine's settings take their place.
-_FSSPEC_OPTIONS = ("use_listings_cache", "listings_expiry_time", "max_paths")
+_CLASS_PREFIX = "FileSystem_"
+# Options for this class, or of fsspec's for any filesystem, rather than for the plugin.
+_OWN_OPTIONS = (
+    "asynchronous",
+    "auto_mkdir",
+    "batch_size",
+    "decode",
+    "listings_expiry_time",
+    "loop",
+    "max_paths",
+    "use_listings_cache",
+)
 
 
-class SchemeFileSystem(ReadingFileSystem):
+class SchemeFileSystem(AsyncMethodsFileSystem):
     """A plugin through the block cache. Keywords are settings, or else the plugin's options."""
 
     def __init__(self, **kwargs: Any) -> None:
-        options = {name: kwargs[name] for name in kwargs if name not in _FSSPEC_OPTIONS}
+        options = {name: kwargs[name] for name in kwargs if name not in _OWN_OPTIONS}
         super().__init__(engine_for(self.protocol, options), kwargs)
+        self.auto_mkdir = bool(kwargs.get("auto_mkdir"))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The class is made at run time, so pickle could not find it by name.
         return _instance, (self.protocol, self.storage_options)
+
+
+class _LocalFileSystem(SchemeFileSystem):
+    root_marker = "/"
+
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> Any:
+        stripped = super()._strip_protocol(path)
+        return os.path.expanduser(stripped) if isinstance(stripped, str) else stripped
+
+    @classmethod
+    def _parent(cls, path: Any) -> Any:
+        return os.path.dirname(cls._strip_protocol(path))
+
+
+def filesystem_for(
+    url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
+) -> tuple[AsyncMethodsFileSystem, str]:
+    """Return our filesystem for any URL or local path, and the path within it."""
+    scheme, path = split_url(os.fspath(url).removeprefix("cistern::"))
+    fs = class_for(scheme or "file")(**storage_options or {})
+    return fs, fs._strip_protocol(path)
 
 
 @functools.cache
@@ -32,8 +67,16 @@ def class_for(scheme: str) -> Any:
         from cisternfs._fsspec._gcs import CisternFileSystem
 
         return CisternFileSystem
-    attributes = {"protocol": scheme, "__module__": __name__}
-    return type(SchemeFileSystem.__name__, (SchemeFileSystem,), attributes)
+    attributes = {"protocol": scheme, "_schemes": (scheme,), "__module__": __name__}
+    base = _LocalFileSystem if scheme == "file" else SchemeFileSystem
+    return type(_CLASS_PREFIX + scheme, (base,), attributes)
+
+
+def __getattr__(name: str) -> Any:
+    """The classes are made at run time, but pickle and `from_json` look for them by name."""
+    if not name.startswith(_CLASS_PREFIX):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return class_for(name.removeprefix(_CLASS_PREFIX))
 
 
 def _instance(scheme: str, options: dict[str, Any]) -> Any:

@@ -1,0 +1,51 @@
+"""Directories that `makedirs` was asked for, in a store where an empty one cannot exist.
+
+Libraries call `makedirs` before every write, so a marker object for each would cost requests and
+litter the bucket. Yet some, Lightning's loggers for one, go on to check that the directory is
+there. So this process remembers it until something is written or deleted beneath it, after which
+the store gives the answer. Single operations on a dict need no lock.
+"""
+
+import weakref
+
+from cisternfs._engine import Engine
+from cisternfs._fsspec._selection import ancestors
+
+_MOST_DIRECTORIES = 10_000
+
+
+class Promised:
+    def __init__(self) -> None:
+        self._paths: dict[str, None] = {}
+
+    def __contains__(self, path: str) -> bool:
+        return path.rstrip("/") in self._paths
+
+    def add(self, path: str) -> None:
+        if len(self._paths) >= _MOST_DIRECTORIES:
+            self._paths = dict.fromkeys(list(self._paths)[_MOST_DIRECTORIES // 2 :])
+        self._paths.update(dict.fromkeys(ancestors(path.rstrip("/") + "/")[1:]))  # Not the bucket.
+
+    def settle(self, path: str) -> None:
+        """Leave the directories above a file that was written or deleted to the store."""
+        if self._paths:
+            for directory in ancestors(path):
+                self._paths.pop(directory, None)
+
+    def remove(self, path: str) -> bool:
+        """Forget a directory with all in it, and return whether it was promised."""
+        found = path in self
+        self.settle(path)
+        if found:
+            prefix = path.rstrip("/") + "/"
+            for directory in list(self._paths):
+                if (directory + "/").startswith(prefix):
+                    self._paths.pop(directory, None)
+        return found
+
+
+_by_engine: "weakref.WeakKeyDictionary[Engine, Promised]" = weakref.WeakKeyDictionary()
+
+
+def promised_in(engine: Engine) -> Promised:
+    return _by_engine.setdefault(engine, Promised())

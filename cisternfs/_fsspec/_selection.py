@@ -1,0 +1,188 @@
+"""Which files a path given to a bulk method stands for, and where a copy of each belongs.
+
+A path with wildcards in it means the file or directory of that very name if there is one, and is a
+pattern otherwise. Names that a listing gave are never expanded.
+"""
+
+import collections
+import os
+import posixpath
+from typing import Any, NamedTuple
+
+from cisternfs import _listing
+from cisternfs._fsspec._base import BaseFileSystem, check_depth
+from filesystem_api import Capability, Code, FileInfo, code_of, exception_for
+
+
+class Entry(NamedTuple):
+    path: str
+    version: str | None = None
+    """Only if the caller asked for one."""
+    size: int | None = None
+    """`None` if it has not been looked up, in which case it may also be a directory, or missing."""
+    is_directory: bool = False
+
+
+class Step(NamedTuple):
+    source: Entry
+    target: str
+
+
+def is_many(path: Any) -> bool:
+    return isinstance(path, list | tuple | set)
+
+
+def is_pattern(fs: BaseFileSystem, path: Any) -> bool:
+    name, version = fs._locate(path, {})
+    if version is not None or not _listing.has_magic(name):
+        return False
+    try:
+        return fs._glance(name, None) is None
+    except OSError as error:
+        if code_of(error) is not Code.INVALID_ARGUMENT:  # No bucket has such a name.
+            raise
+        return True
+
+
+def select(
+    fs: BaseFileSystem, path: Any, pattern: bool, recursive: bool, maxdepth: int | None
+) -> list[Entry]:
+    """Return what exists, sorted. A name that is both file and directory may come as each."""
+    check_depth(maxdepth)
+    files = fs._engine.files
+    name, version = fs._locate(path, {})
+    if pattern:
+        found = _listing.matches(files, name, maxdepth)
+        tops = [info.path for info in found if info.is_directory and recursive and maxdepth != 1]
+        depth = maxdepth and maxdepth - 1
+        found += _listing.each(
+            lambda top: _listing.descendants(files, top, max_depth=depth),
+            outermost(tops) if depth is None else tops,
+        )
+    elif (info := fs._glance(name, version)) is None:
+        return []
+    elif version is not None:
+        return [Entry(name, version, info.size)]
+    else:
+        found = [info]
+        if recursive and (info.is_directory or not has_real_directories(fs)):
+            below = _listing.descendants(files, info.path, max_depth=maxdepth)
+            found += [FileInfo(info.path, is_directory=True), *below] if below else []
+    entries = {Entry(info.path, None, info.size, info.is_directory) for info in found}
+    return sorted(entries, key=lambda entry: (entry.path, entry.is_directory))
+
+
+def plan(
+    source: BaseFileSystem,
+    path1: Any,
+    target: BaseFileSystem,
+    path2: Any,
+    recursive: bool,
+    maxdepth: int | None,
+) -> list[Step]:
+    """Pair sources with targets by fsspec's rules for `copy`, `get` and `put`."""
+    if is_many(path1) and is_many(path2):
+        return _paired([Entry(*source._locate(path, {})) for path in path1], target, path2)
+    if is_many(path1):
+        entries = [
+            entry for path in path1 for entry in _required(source, path, recursive, maxdepth)
+        ]
+        folder = target._strip_protocol(path2)
+        names = [posixpath.basename(entry.path.rstrip("/")) for entry in entries]
+    else:
+        pattern = is_pattern(source, path1)
+        entries = select(source, path1, pattern, recursive, maxdepth)
+        if not entries:
+            raise nothing_at(source, path1)
+        top = entries[0].path
+        if not recursive or maxdepth is not None:
+            entries = [entry for entry in entries if not entry.is_directory]
+        if is_many(path2):
+            return _paired(entries, target, path2)
+        if not entries:
+            return []
+        folder = target._strip_protocol(path2)
+        if pattern:
+            # With one match this is its folder, and with several, what they have in common.
+            paths = [entry.path.split("/") for entry in entries]
+            common = os.path.commonprefix(paths)  # noqa: RUF071 (these are lists of segments)
+            top = "/".join(common if len(paths) > 1 else common[:-1])
+        elif goes_inside(source._strip_protocol(path1), target, folder):
+            top = top.rpartition("/")[0]
+        names = [entry.path[len(top) :].removeprefix("/") for entry in entries]
+    steps = [
+        Step(entry, _beneath(target, folder, name, source._engine.files.url(entry.path)))
+        for entry, name in zip(entries, names, strict=True)
+    ]
+    return _distinct(steps, target)
+
+
+def goes_inside(source: str, target: BaseFileSystem, path: str) -> bool:
+    """Whether `source` is to keep its own name under `path`, rather than become `path`."""
+    if source.endswith("/") or posixpath.basename(source) == ".":
+        return False
+    if path.endswith("/") or not path:
+        return True
+    try:  # In this order, a new name costs one request.
+        found = target._glance(path + "/", None) and target._glance(path, None)
+    except PermissionError:  # Someone who may only create files.
+        return False
+    return found is not None and found.is_directory
+
+
+def outermost(directories: list[str]) -> list[str]:
+    """Leave out those that lie within another."""
+    given = set(directories)
+    return [path for path in sorted(given) if given.isdisjoint(ancestors(path))]
+
+
+def ancestors(path: str) -> list[str]:
+    return [path[:index] for index, character in enumerate(path) if character == "/" and index]
+
+
+def has_real_directories(fs: BaseFileSystem) -> bool:
+    return Capability.REAL_DIRECTORIES in fs._engine.files.capabilities
+
+
+def nothing_at(fs: BaseFileSystem, path: Any) -> OSError:
+    url = fs._engine.files.url(fs._strip_protocol(path))
+    return exception_for(Code.NOT_FOUND, "no such file or directory", url)
+
+
+def _required(fs: BaseFileSystem, path: Any, recursive: bool, maxdepth: int | None) -> list[Entry]:
+    pattern = is_pattern(fs, path)
+    if not (pattern or recursive):
+        return [Entry(*fs._locate(path, {}))]
+    if not (entries := select(fs, path, pattern, recursive, maxdepth)) and not pattern:
+        raise nothing_at(fs, path)
+    return entries
+
+
+def _paired(entries: list[Entry], target: BaseFileSystem, paths: Any) -> list[Step]:
+    if len(entries) != len(paths):
+        raise ValueError(f"there are {len(entries)} sources, but {len(paths)} targets")
+    return _distinct(list(map(Step, entries, target._strip_protocol(list(paths)))), target)
+
+
+def _beneath(target: BaseFileSystem, folder: str, name: str, source_url: str) -> str:
+    if has_real_directories(target) and ".." in name.split("/"):
+        raise ValueError(
+            f"{source_url!r} has '..' in its name, so it could end up outside {folder!r}"
+        )
+    if not name:
+        return folder.rstrip("/") or folder
+    return f"{folder.rstrip('/')}/{name}" if folder else name.lstrip("/")
+
+
+def _distinct(steps: list[Step], target: BaseFileSystem) -> list[Step]:
+    """Drop repeats, and refuse two files for one target, since one of them would be lost."""
+    steps = list(dict.fromkeys(steps))
+    normal = posixpath.normpath if has_real_directories(target) else str
+    sources = collections.defaultdict(list)
+    for source, path in steps:
+        if not source.is_directory:
+            sources[normal(path)].append(source.path)
+    for path, paths in sources.items():
+        if len(paths) > 1:
+            raise ValueError(f"{paths[0]!r} and {paths[1]!r} would both become {path!r}")
+    return steps

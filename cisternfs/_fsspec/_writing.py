@@ -1,0 +1,169 @@
+"""`open`, and the fsspec methods that write bytes from memory."""
+
+import contextlib
+import functools
+import io
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from fsspec.compression import compr
+from fsspec.core import get_compression
+
+from cisternfs._fsspec import _transaction
+from cisternfs._fsspec._namespace import NamespaceFileSystem
+from cisternfs._parallel import Crew
+from cisternfs._streaming import stream_count
+from cisternfs._writer import FileWriter, TextWriter
+from filesystem_api import Code, WriteOptions, exception_for
+
+_MODES = {"overwrite": "wb", "create": "xb", "append": "ab"}
+
+
+class WritingFileSystem(NamespaceFileSystem):
+    transaction_type = _transaction.Transaction
+    auto_mkdir = False
+
+    @property
+    def transaction(self) -> _transaction.Transaction:
+        return _transaction.running(self) or self.transaction_type(self)
+
+    @property
+    def _intrans(self) -> bool:
+        return _transaction.running(self) is not None
+
+    @_intrans.setter
+    def _intrans(self, value: bool) -> None:
+        """fsspec sets this flag, but here the transaction itself knows."""
+
+    def start_transaction(self) -> _transaction.Transaction:
+        transaction = self.transaction
+        transaction.start()
+        return transaction
+
+    def end_transaction(self) -> None:
+        self.transaction.complete()
+
+    def open(
+        self,
+        path: Any,
+        mode: str = "rb",
+        block_size: int | None = None,
+        cache_options: Any = None,
+        compression: str | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Modes are `r`, `w`, `x` and `a`, with `b` or as text. A write shows whole at `close`."""
+        action = mode.replace("b" if "b" in mode else "t", "", 1)
+        if action not in ("r", "w", "x", "a"):
+            raise ValueError(f"mode is {mode!r}, but it takes r, w, x or a, with b or t")
+        path = self._strip_protocol(path)
+        text = {name: kwargs.pop(name, None) for name in ("encoding", "errors", "newline")}
+        codec = compression and get_compression(self._locate(path, {})[0], compression)
+        wrap = functools.partial(compr[codec], mode="r" if action == "r" else "w")
+        if action != "r":
+            file = self._open(path, action + "b", block_size, wrap=codec and wrap, **kwargs)
+            return file if "b" in mode else TextWriter(file, **text)
+        file = wrap(self._open(path, "rb", block_size, **kwargs))
+        return file if "b" in mode else io.TextIOWrapper(file, **text)
+
+    def pipe_file(self, path: Any, value: Any, mode: str = "overwrite", **kwargs: Any) -> None:
+        """Write a whole file from any buffer. `mode` is `overwrite`, `create` or `append`."""
+        size = memoryview(value).nbytes
+        with self._writer(path, file_mode(mode), kwargs, size) as file:
+            file.write(value)
+
+    def pipe(self, path: Any, value: Any = None, **kwargs: Any) -> None:
+        if isinstance(path, str | os.PathLike):
+            path = {path: value}
+        if not isinstance(path, Mapping):
+            raise ValueError("path must be a name, or a dict of contents by name")
+        crew = Crew(stream_count(self._engine))
+        crew.map(lambda name: self.pipe_file(name, path[name], **kwargs), list(path))
+
+    def touch(self, path: Any, truncate: bool = True, **kwargs: Any) -> None:
+        """Make an empty file. Unless `truncate`, one that exists is left as it is."""
+        if truncate:
+            self.pipe_file(path, b"", **kwargs)
+        elif not self.exists(path):
+            with contextlib.suppress(FileExistsError):
+                self.pipe_file(path, b"", "create", **kwargs)
+
+    def _open(
+        self, path: str, mode: str = "rb", block_size: int | None = None, **kwargs: Any
+    ) -> Any:
+        if mode == "rb":
+            return super()._open(path, mode, block_size, **kwargs)
+        if mode not in _MODES.values():
+            raise ValueError(f"mode is {mode!r}, but it takes rb, wb, xb or ab")
+        path = self._target(path, kwargs)
+        if mode == "xb":  # As Python's does. The store checks again when the file is published.
+            self._engine.cache.forget(path)
+            with contextlib.suppress(PermissionError):
+                if self.isfile(path):
+                    url = self._engine.files.url(path)
+                    raise exception_for(Code.ALREADY_EXISTS, "the file exists", url)
+        file = self._writer(path, mode, kwargs, None, named_like=path)
+        file.blocksize = block_size or self.blocksize
+        return file
+
+    def _writer(
+        self,
+        path: Any,
+        mode: str,
+        options: Mapping[str, Any],
+        size: int | None,
+        named_like: str | None = None,
+    ) -> "OpenWriter":
+        path = self._target(path, options)
+        if self.auto_mkdir:
+            self._make_parent(path)
+        chosen = self._write_options(options, None if mode == "ab" else named_like)
+        transaction = _transaction.running(self)
+        autocommit = options.get("autocommit", transaction is None)
+        file = OpenWriter(
+            self._engine,
+            path,
+            mode,
+            chosen._replace(exclusive=chosen.exclusive or mode == "xb", size_hint=size),
+            autocommit=autocommit,
+            compression=options.get("wrap"),
+        )
+        file.fs = self
+        if transaction is not None and not autocommit:
+            transaction.files.append(file)
+        return file
+
+    def _write_options(self, options: Mapping[str, Any], named_like: str | None) -> WriteOptions:
+        """`named_like` is a name whose extension tells what the content is."""
+        return WriteOptions(attributes=options.get("attributes"))
+
+    def _target(self, path: Any, options: Mapping[str, Any]) -> str:
+        name, version = self._locate(path, options)
+        if version is not None:
+            raise ValueError(f"cannot write to generation {version} of {name!r}")
+        return name
+
+
+class OpenWriter(FileWriter):
+    """Has the attributes that libraries expect of fsspec's files."""
+
+    fs: WritingFileSystem
+    blocksize: int
+
+    @property
+    def loc(self) -> int:
+        return self.tell()
+
+    @property
+    def full_name(self) -> str:
+        return str(self.fs.unstrip_protocol(self.path))
+
+    def _published(self) -> None:
+        self.fs._promised.settle(self.path)
+
+
+def file_mode(mode: str) -> str:
+    if mode not in _MODES:
+        raise ValueError(f"mode is {mode!r}, but it takes overwrite, create or append")
+    return _MODES[mode]
