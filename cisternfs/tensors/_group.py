@@ -21,7 +21,7 @@ from cisternfs._staging import Device, Ring, Slot, import_torch, open_device
 from cisternfs.tensors._batches import Batch, make_batches
 from cisternfs.tensors._catalog import Entry, TensorFile
 from cisternfs.tensors._frameworks import Framework, get_framework
-from cisternfs.tensors._pipeline import download, staged_bytes, staged_ranges, staging_budget
+from cisternfs.tensors._pipeline import download, ranges_of, staged_bytes, staging_budget
 from cisternfs.tensors._placement import Placer
 from cisternfs.tensors._plan import (
     Choice,
@@ -36,7 +36,7 @@ from cisternfs.tensors._plan import (
 from cisternfs.tensors._ranks import Ranks
 from cisternfs.tensors._sources import entries_by_name, open_files
 from cisternfs.tensors._views import Part, whole
-from filesystem_api import Capability, Code, exception_for
+from filesystem_api import Capability, Code, Range, exception_for
 from filesystem_api.buffers import allocate
 
 _PARCEL_BYTES = 8 << 20
@@ -151,7 +151,7 @@ def _run(
     checksums = {file: file.reader.checksum() for file in checked}
 
     def start(batch: Batch, slot: Slot | None) -> Transfer[int]:
-        return batch.file.reader.start(staged_ranges(batch, slot), exact=True, bulk=bulk)
+        return batch.file.reader.start(ranges_of(batch, slot, placer), exact=True, bulk=bulk)
 
     # One round's parcels take up to half of the budget, and the downloads have the rest.
     parcel_bytes = min(_PARCEL_BYTES, budget_bytes // (2 * ranks.size))
@@ -171,7 +171,11 @@ def _run(
                 crc = 0
                 if ranks.rank < len(turn):
                     batch, slot, _ = next(own)
-                    crc = _crc32c(batch, slot)
+                    crc = (
+                        _crc32c([*batch.held, *ranges_of(batch, slot, placer)])
+                        if batch.checked
+                        else 0
+                    )
                     if slot is not None:
                         data = torch.frombuffer(slot.memory[: batch.slot_bytes], dtype=torch.uint8)
                         if carrier.is_host:
@@ -204,9 +208,8 @@ def _extent(batch: Batch) -> tuple[int, int]:
     return min(offsets), batch.nbytes + sum(len(data) for _, data in batch.held)
 
 
-def _crc32c(batch: Batch, slot: Slot | None) -> int:
+def _crc32c(ranges: list[Range]) -> int:
     crc = 0
-    if batch.checked:
-        for _, data in sorted([*batch.held, *staged_ranges(batch, slot)], key=lambda run: run[0]):
-            crc = iscsi(data, crc)
+    for _, data in sorted(ranges, key=lambda each: each[0]):
+        crc = iscsi(data, crc)
     return crc

@@ -142,7 +142,7 @@ class _Targets:
         self._framework = Torch()
         self._home = home
         self._devices = {home.name: home} if home else {}
-        self._arena = Arena(sum(_local(tensor).nbytes for tensor in tensors))
+        self._arena = Arena(_local(tensor).nbytes for tensor in tensors)
 
     def loads(self, entry: Entry, tensor: Any) -> list[Load]:
         self._framework.result_dtype(entry.dtype, entry.name)

@@ -68,7 +68,7 @@ def check_tensors(tensors: Mapping[str, Any]) -> list[Outgoing]:
 
 def snapshot(items: list[Outgoing]) -> list[Outgoing]:
     """Copy the tensors to host memory that nobody else changes."""
-    arena = Arena(sum(item.nbytes for item in items))
+    arena = Arena(item.nbytes for item in items)
     copies = []
     for item in items:
         framework = Numpy() if item.is_numpy else Torch()

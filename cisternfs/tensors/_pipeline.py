@@ -17,7 +17,7 @@ import numpy as np
 from cistern_cache import Transfer
 from cisternfs._engine import Engine
 from cisternfs._staging import Device, Ring, Slot
-from cisternfs.tensors._arena import Bytes
+from cisternfs.tensors._arena import Bytes, join_neighbours
 from cisternfs.tensors._batches import Batch, Piece, make_batches
 from cisternfs.tensors._catalog import TensorFile
 from cisternfs.tensors._frameworks import Framework
@@ -26,7 +26,7 @@ from cisternfs.tensors._plan import Load
 from filesystem_api import Range
 
 # Direct bytes are handed to the engine this many at a time, and shards take turns as often.
-_DIRECT_BYTES = 64 << 20
+_DIRECT_BYTES = 128 << 20
 
 
 class Arrival(NamedTuple):
@@ -54,12 +54,7 @@ def run_loads(
         checksum = checksums[batch.file] if batch.checked else None
         for offset, data in batch.held:
             checksums[batch.file].add(offset, data)
-        ranges = staged_ranges(batch, slot)
-        for piece in batch.pieces:
-            if piece.direct and piece.load:
-                memory = placer.memory(piece.load)[piece.at : piece.at + piece.view.span]
-                ranges.append((piece.view.offset, memory))
-        ranges.sort(key=lambda each: each[0])
+        ranges = ranges_of(batch, slot, placer)
         return batch.file.reader.start(ranges, checksum=checksum, exact=True, bulk=bulk)
 
     device = max((load.device for load in loads), key=lambda device: device.pins)
@@ -128,20 +123,17 @@ def download(
                 stack.callback(arrival.transfer.cancel)
 
 
-def staged_ranges(batch: Batch, slot: Slot | None) -> list[Range]:
-    """Return the ranges that fill a slot, joining those that touch in both file and slot."""
-    if slot is None:
-        return []
-    runs: list[list[int]] = []
+def ranges_of(batch: Batch, slot: Slot | None, placer: Placer) -> list[Range]:
+    """Return what to read for a batch, and where to."""
+    ranges = []
     for piece in batch.pieces:
-        if piece.direct:
-            continue
-        shift = piece.view.offset - piece.at
-        if runs and runs[-1][0] == shift and runs[-1][2] == piece.at:
-            runs[-1][2] += piece.view.span
+        if piece.direct and piece.load is not None:
+            memory = placer.memory(piece.load)
         else:
-            runs.append([shift, piece.at, piece.at + piece.view.span])
-    return [(shift + start, slot.memory[start:end]) for shift, start, end in runs]
+            assert slot is not None
+            memory = slot.memory
+        ranges.append((piece.view.offset, memory[piece.at : piece.at + piece.view.span]))
+    return join_neighbours(ranges)
 
 
 def staged_bytes(data: Bytes, piece: Piece) -> Bytes:

@@ -24,7 +24,7 @@ class Placer:
     def __init__(self, framework: Framework, loads: Sequence[Load]) -> None:
         self._framework = framework
         fresh = (load for load in loads if load.target is None and load.device.is_host)
-        self._arena = Arena(sum(load.nbytes for load in fresh))
+        self._arena = Arena(load.nbytes for load in fresh)
         self._inflater: _Inflater | None = None
         self._latest: dict[Device, Event | None] = {}
 
@@ -89,7 +89,7 @@ class Placer:
         direct = load.takes_file_bytes and load.view.is_contiguous()
         if self._inflater is None:
             span = load.view.span
-            out = np.asarray(self.memory(load)) if direct else Arena(span).take(span)
+            out = np.asarray(self.memory(load)) if direct else Arena([span]).take(span)
             self._inflater = _Inflater(load, member, out)
         self._inflater.feed(data)
         if piece.box[0].stop < member.stored_bytes:

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cisternfs.tensors import iter_tensors, load_tensors, open_tensors
+from cisternfs.tensors._arena import Arena
 from filesystem_api import DataLossError, ObjectChangedError
 
 MIB = 1 << 20
@@ -92,6 +93,24 @@ def test_keeping_some_tensors_frees_the_rest(bucket):
     del loaded
     assert before - psutil.Process().memory_info().rss > 55 * MIB
     assert (kept["t01"] == 1).all() and (kept["t40"] == 40).all()
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 1, 64, 5000, 1 << 16, 200_001]), st.booleans())))
+def test_freeing_a_tensor_never_harms_its_neighbours(sizes):
+    arena, kept = Arena([2 * MIB]), []
+    for size, keep in sizes:
+        array = arena.take(size)
+        array[:] = 1
+        kept += [array[size // 2 :]] if keep else []
+    del arena
+    assert all(array.all() for array in kept)
+
+
+def test_neighbouring_tensors_share_requests_whatever_their_size(bucket, assert_same):
+    tensors = {f"t{n:02}": torch.randn(256 if n % 2 else MIB // 8) for n in range(32)}
+    url = bucket.safetensors("m.safetensors", tensors)
+    assert_same(load_tensors(url, storage_options=NO_CACHE), tensors)
+    assert bucket.emulator.counters().requests <= 6
 
 
 def test_one_request_brings_size_generation_and_header(bucket, model):
