@@ -9,6 +9,7 @@ from filesystem_api import DataLossError, ObjectChangedError
 if TYPE_CHECKING:
     from cisternfs._engine import stats
     from cisternfs._fsspec._gcs import CisternFileSystem
+    from cisternfs._local_path import local_path
     from cisternfs._register import gopen, register
     from cisternfs.tensors import (
         iter_tensors,
@@ -26,6 +27,7 @@ __all__ = [
     "iter_tensors",
     "load_into",
     "load_tensors",
+    "local_path",
     "open_tensors",
     "register",
     "save_tensors",
@@ -40,6 +42,7 @@ _MODULES = {
     "iter_tensors": "tensors",
     "load_into": "tensors",
     "load_tensors": "tensors",
+    "local_path": "_local_path",
     "open_tensors": "tensors",
     "register": "_register",
     "save_tensors": "tensors",

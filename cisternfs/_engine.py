@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from cistern_cache import BlockCache, Reader, cached_filesystem
-from cisternfs import _gcs_options, _listing, _observe
+from cisternfs import _disk, _gcs_options, _listing, _observe
 from cisternfs._gzip import decoding_cache
 from cisternfs._settings import KEYWORDS, Settings, chosen_values, fitted_settings
 from filesystem_api import FileInfo, Filesystem, Plugin, registry, split_url
@@ -23,6 +23,8 @@ class Engine:
         if plugin.schemes[0] in _gcs_options.SCHEMES:
             options = {**options, **_gcs_options.tuning_options(self._settings)}
         backend, recorder = _observe.observed_backend(plugin, options, self._settings)
+        self.store = _disk.store_identity(plugin, options)
+        backend = _disk.with_tier(backend, self._settings, self.store)
         self.cache = BlockCache(backend, self._settings.for_cache())
         if recorder is not None:
             recorder.attach(self.cache)

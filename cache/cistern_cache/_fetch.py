@@ -12,7 +12,7 @@ from cistern_cache._metadata import Snapshot
 from cistern_cache._read import Delivery, Read
 from cistern_cache._store import Extent
 from cistern_cache._sync import LOCK
-from cistern_cache._workers import Job
+from cistern_cache._workers import Job, Occupied, served
 from filesystem_api import RandomAccessFile, Range
 from filesystem_api.buffers import allocate
 
@@ -30,6 +30,7 @@ class Fetch(Job):
         "optional",
         "owner",
         "planner",
+        "put_off",
         "readers",
         "snapshot",
     )
@@ -48,6 +49,7 @@ class Fetch(Job):
         """Nobody asked for it, so it is wanted even with no readers."""
         self.file: RandomAccessFile | None = None
         self.cancelled = False
+        self.put_off = False
         self.hinted_bytes = 0
         extent.content = self
 
@@ -79,17 +81,24 @@ class Fetch(Job):
                     self.file = file
                     if (owner := self.owner) is not None:
                         owner[0].touching += 1
+                    queued = fetcher.workers.large or fetcher.workers.demanded
+                    served.may_put_off = bool(queued and self.readers) and not self.put_off
                 try:
                     out = owner[1] if owner else allocate(extent.end - extent.start)
                     fetcher.read_exactly(file, self.snapshot, extent.start, out)
                     data = out
                 finally:
+                    served.may_put_off = False
                     with LOCK:
                         self.file = None
         except Exception as failure:
             error = failure
         outcomes: list[tuple[Read, BaseException | None, int]] = []
         with LOCK:
+            if isinstance(error, Occupied):  # So processes split a download, and do not queue.
+                self.put_off, self.cancelled, self.taken = True, False, False
+                fetcher.workers.demand(self)
+                return [(owner[0], None, 0)] if owner else []
             if data is None and self.cancelled and self.readers:  # Others still want it.
                 self.cancelled = self.taken = False
                 fetcher.workers.demanded.appendleft(self)

@@ -26,6 +26,12 @@ _log = logging.getLogger("cisternfs.cache")
 class _Served(threading.local):
     by = "network"
     """What this thread's job waited for: network, disk, shared (another reader) or memory."""
+    may_put_off = False
+    """The read that this thread is making may raise `Occupied`."""
+
+
+class Occupied(Exception):
+    """Another process is fetching these bytes, so the worker had better take its next job."""
 
 
 served = _Served()

@@ -13,6 +13,8 @@ from filesystem_api import PluginError
 _COMMANDS = {
     "demo": "_demo:demo",
     "load": "_load:load",
+    "warm": "_warm:warm",
+    "cache": "_cache:cache",
     "plugins": "_plugins:plugins",
     "emulator": "_emulator:emulator",
 }

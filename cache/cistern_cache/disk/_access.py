@@ -1,0 +1,76 @@
+"""Which versions these credentials have been seen to be allowed to read.
+
+A cached byte is served only after the store has answered a `stat` or a read of that version in
+this process. A listing does not count: it takes another permission. Each step here is atomic
+under the GIL, so there is no lock.
+"""
+
+import _thread
+import contextlib
+import os
+from collections import OrderedDict
+from collections.abc import Callable
+
+from cistern_cache._sync import Gate
+from filesystem_api import Code, FileInfo, Filesystem, StatusError
+
+_MOST_VERSIONS = 32_768
+
+
+class _Inquiry(Gate):
+    def __init__(self) -> None:
+        super().__init__()
+        self.outcome: FileInfo | Exception = StatusError(Code.INTERNAL, "the stat never ended")
+
+
+def is_cacheable(info: FileInfo) -> bool:
+    return info.version is not None and not (info.growing or info.is_directory)
+
+
+class Access:
+    def __init__(self, backend: Filesystem) -> None:
+        self._backend = backend
+        self._allowed: OrderedDict[tuple[str, str | None], FileInfo] = OrderedDict()
+        self._inquiries: dict[tuple[str, str | None, int], _Inquiry] = {}
+
+    def allowed(self, path: str, version: str | None) -> FileInfo | None:
+        return self._allowed.get((path, version))
+
+    def note(self, path: str, info: FileInfo) -> None:
+        """The store has just described this version, or given bytes of it."""
+        if is_cacheable(info):
+            self._allowed[path, info.version] = info._replace(details=None)
+            if len(self._allowed) > _MOST_VERSIONS:
+                with contextlib.suppress(KeyError):
+                    self._allowed.popitem(last=False)
+
+    def stat(self, path: str, version: str | None) -> FileInfo:
+        info = self._backend.stat(path, version)
+        self.note(path, info)
+        return info
+
+    def confirm(self, path: str, version: str, cancelled: Callable[[], bool]) -> FileInfo:
+        """`stat` once for all who ask meanwhile, on another thread: it cannot be cancelled."""
+        key, own = (path, version, os.getpid()), _Inquiry()
+        inquiry = self._inquiries.setdefault(key, own)
+
+        def ask() -> None:
+            try:
+                own.outcome = self.allowed(path, version) or self.stat(path, version)
+            except Exception as error:
+                own.outcome = error
+            finally:
+                del self._inquiries[key]
+                own.open()
+
+        if inquiry is own:
+            try:
+                _thread.start_new_thread(ask, ())
+            except RuntimeError:  # The process may have no more threads.
+                ask()
+        while not inquiry.wait():
+            if cancelled():
+                raise StatusError(Code.CANCELLED, "the read was cancelled")
+        if isinstance(inquiry.outcome, Exception):
+            raise inquiry.outcome
+        return inquiry.outcome

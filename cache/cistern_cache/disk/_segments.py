@@ -1,0 +1,238 @@
+"""Segments: the sparse files that hold the cached parts of an aligned 4 MiB of one object.
+
+    header   a line that says which store, object, version and segment this is
+    data     each byte at its own offset
+    log      a record for each run of bytes, appended once the run is written
+
+Runs begin and end anywhere, so nothing is widened and the block size does not matter. A record
+has its run's running CRC32C at every 64 KiB, so any stretch is checked in one call. A reader needs
+neither a lock nor the index: the file says what it has, and a writer that dies leaves no record.
+A file's name leaves the version out, so a new version takes the old one's place.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+from cistern_cache._crc import crc32c
+from cistern_cache._settings import KIB, MIB
+from cistern_cache._store import Span
+from cistern_cache.disk._folder import FORMAT, Folder, digest, slot_of
+
+SEGMENT_BYTES = 4 * MIB
+ROW_BYTES = 256
+"""What an entry adds to the index and to its directory."""
+
+_CHUNK_BYTES = 64 * KIB
+_PAGE_BYTES = 4 * KIB
+_MOST_HEADER_BYTES = 64 * KIB
+_MOST_LOG_BYTES = 32 * KIB
+_MAGIC = b"cisternfs segment %d " % FORMAT
+_BOUNDS = struct.Struct("<II")
+_CRC = struct.Struct("<I")
+_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK
+_CREATION_SECONDS = 5
+
+
+class DamageError(Exception):
+    """A segment's file does not hold what it says."""
+
+
+class Identity(NamedTuple):
+    """One version of one object."""
+
+    store: str
+    url: str
+    version: str
+    size: int
+
+
+class _Run(NamedTuple):
+    start: int
+    end: int
+    crcs: int
+    """Where in the log its checksums are."""
+
+
+def segment_name(store: str, url: str, number: int) -> str:
+    name = digest(store, url, number)
+    return f"blocks/{name[:2]}/{name}"
+
+
+def cut(start: int, end: int) -> Iterator[tuple[int, int, int]]:
+    """Yield the number of each segment that a span touches, and the part within it."""
+    for number in range(start // SEGMENT_BYTES, (end - 1) // SEGMENT_BYTES + 1):
+        base = number * SEGMENT_BYTES
+        yield number, max(start - base, 0), min(end - base, SEGMENT_BYTES)
+
+
+def pages(size: int) -> int:
+    return size + -size % _PAGE_BYTES
+
+
+class Segment:
+    """Offsets are relative to the segment's start."""
+
+    def __init__(self, folder: Folder, identity: Identity, number: int) -> None:
+        self.identity = identity
+        self.name = segment_name(identity.store, identity.url, number)
+        self.length = min(identity.size - number * SEGMENT_BYTES, SEGMENT_BYTES)
+        self._folder = folder
+        self._path = folder.path(self.name)
+        self._header = _MAGIC + json.dumps([*identity, number]).encode() + b"\n"
+        self._log_offset = len(self._header) + self.length
+
+    @classmethod
+    def found(cls, folder: Folder, name: str) -> Self:
+        """Return the segment that a file says it is."""
+        with open(os.open(folder.path(name), os.O_RDONLY | _FLAGS), "rb") as file:
+            line = file.readline(_MOST_HEADER_BYTES)
+        try:
+            *identity, number = json.loads(line.removeprefix(_MAGIC))
+            segment = cls(folder, Identity(*identity), number)
+        except (ValueError, TypeError, RecursionError):
+            raise DamageError from None
+        if (segment.name, segment._header) != (name, line) or segment.length <= 0:
+            raise DamageError
+        return segment
+
+    @property
+    def full_bytes(self) -> int:
+        """The disk space that it takes when it has all of its bytes."""
+        return pages(self._log_offset + self.length // _CHUNK_BYTES * 16 + 16) + ROW_BYTES
+
+    def cost(self, start: int, end: int) -> int:
+        """The most disk space that a run adds, with pages for the header and the log."""
+        return pages(end - start) + 3 * _PAGE_BYTES
+
+    def read(self, start: int, out: memoryview) -> list[Span]:
+        """Fill the parts of `out` that are here, and return the spans that are not."""
+        end = start + len(out)
+        try:
+            descriptor = os.open(self._path, os.O_RDONLY | _FLAGS)
+        except FileNotFoundError:
+            return [(start, end)]
+        try:
+            if os.pread(descriptor, len(self._header), 0) != self._header:
+                return [(start, end)]
+            log = os.pread(descriptor, 2 * _MOST_LOG_BYTES, self._log_offset)
+            gaps, position = [], start
+            for run in sorted(self._runs(log, start, end)):
+                low, high = max(run.start, position), min(run.end, end)
+                if low < high:
+                    if position < low:
+                        gaps.append((position, low))
+                    self._read_run(descriptor, log, run, low, out[low - start : high - start])
+                    position = high
+            return [*gaps, (position, end)] if position < end else gaps
+        finally:
+            os.close(descriptor)
+
+    def write(self, start: int, data: memoryview) -> None:
+        """Add a run. Requires a claim on it, and room."""
+        end = start + len(data)
+        record = bytearray(_BOUNDS.pack(start, end))
+        value = self._seed(start)
+        for edge in range(start - start % _CHUNK_BYTES, end, _CHUNK_BYTES):
+            value = crc32c(data[max(edge - start, 0) : edge + _CHUNK_BYTES - start], value)
+            record += _CRC.pack(value)
+        descriptor = self._open_own()
+        if descriptor is None and (descriptor := self._create()) is None:
+            return
+        try:
+            while data:
+                count = os.pwrite(descriptor, data, len(self._header) + end - len(data))
+                data = data[count:]
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
+            os.write(descriptor, record)
+        finally:
+            os.close(descriptor)
+
+    def discard(self) -> None:
+        """Delete the file. The index counts it until it is written again or evicted."""
+        with contextlib.suppress(OSError):
+            os.unlink(self._path)
+
+    def _seed(self, start: int) -> int:
+        return crc32c(self._header) ^ start
+
+    def _runs(self, log: bytes, low: int, high: int) -> Iterator[_Run]:
+        position = 0
+        while position + _BOUNDS.size <= len(log):
+            start, end = _BOUNDS.unpack_from(log, position)
+            if not start < end <= self.length:
+                raise DamageError
+            crcs = position + _BOUNDS.size
+            position = crcs + _CRC.size * ((end - 1) // _CHUNK_BYTES - start // _CHUNK_BYTES + 1)
+            if start < high and low < end and position <= len(log):  # Else still being appended.
+                yield _Run(start, end, crcs)
+
+    def _read_run(
+        self, descriptor: int, log: bytes, run: _Run, start: int, out: memoryview
+    ) -> None:
+        end = start + len(out)
+        low = max(start - start % _CHUNK_BYTES, run.start)
+        high = min(end + -end % _CHUNK_BYTES, run.end)
+        parts = [memoryview(bytearray(start - low)), out, memoryview(bytearray(high - end))]
+        if os.preadv(descriptor, parts, len(self._header) + low) != high - low:
+            raise DamageError
+
+        def crc_before(offset: int) -> int:
+            chunk = (offset - 1) // _CHUNK_BYTES - run.start // _CHUNK_BYTES
+            return int(_CRC.unpack_from(log, run.crcs + _CRC.size * chunk)[0])
+
+        value = self._seed(low) if low == run.start else crc_before(low)
+        for part in parts:
+            value = crc32c(part, value)
+        if value != crc_before(high):
+            raise DamageError
+
+    def _open_own(self) -> int | None:
+        """Open the file if it is this version's, and fit to be added to."""
+        try:
+            descriptor = os.open(self._path, os.O_RDWR | _FLAGS)
+        except OSError:
+            return None
+        with contextlib.suppress(OSError):
+            if (
+                os.pread(descriptor, len(self._header), 0) == self._header
+                and 0 <= os.fstat(descriptor).st_size - self._log_offset < _MOST_LOG_BYTES
+            ):
+                return descriptor
+        os.close(descriptor)
+        return None
+
+    def _create(self) -> int | None:
+        claims, end = self._folder.claims(), slot_of(self.name)[1]
+        creation = [(end - 1, end)]
+        if not claims.wait_for(creation, _CREATION_SECONDS):
+            return None
+        try:
+            try:
+                descriptor = self._open_new()
+            except FileExistsError:
+                if (existing := self._open_own()) is not None:
+                    return existing
+                self.discard()
+                descriptor = self._open_new()
+            try:
+                os.ftruncate(descriptor, self._log_offset)
+                os.pwrite(descriptor, self._header, 0)
+            except OSError:
+                os.close(descriptor)
+                raise
+            return descriptor
+        finally:
+            claims.release(creation)
+
+    def _open_new(self) -> int:
+        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+        try:
+            return os.open(self._path, flags, 0o600)
+        except FileNotFoundError:
+            self._folder.make_directories(os.path.dirname(self.name))
+            return os.open(self._path, flags, 0o600)

@@ -1,0 +1,123 @@
+"""`local_path`: an object or a folder of them as real files."""
+
+import contextlib
+import errno
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from cistern_cache.disk import Copy, Member
+from cisternfs import _disk, _listing
+from cisternfs._engine import Engine, resolve
+from cisternfs._parallel import Crew
+from cisternfs._streaming import stream, stream_count
+from filesystem_api import FileInfo, ObjectChangedError, registry
+
+_ATTEMPTS = 3
+
+
+@contextlib.contextmanager
+def local_path(
+    url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None
+) -> Iterator[str]:
+    """Give the path of a read-only copy of a file or folder, valid within the `with` block.
+
+    All of a user's processes share one copy. It counts in the disk cache's cap, and is not evicted
+    while in use. A local path is given back as it is.
+    """
+    engine, path = resolve(url, storage_options)
+    if engine.files.plugin.name == registry.plugin_for("file").name:
+        engine.files.stat(path)
+        yield path
+        return
+    with contextlib.ExitStack() as stack:
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            try:
+                found = _hold(engine, path, stack)
+                break
+            except ObjectChangedError:
+                if not attempts_left:
+                    raise
+                engine.cache.forget(None)
+        yield found
+
+
+def _hold(engine: Engine, path: str, stack: contextlib.ExitStack) -> str:
+    # Asked of the store itself, since a remembered listing does not show that a file may be read.
+    top = engine.cache.backend.stat(path)
+    infos = _contents(engine, top) if top.is_directory else [top]
+    name = "" if top.is_directory else top.path.rpartition("/")[2]
+    prefix = _listing.join(top.path, "") if top.is_directory else top.path.removesuffix(name)
+    members = [_member(engine, info, prefix) for info in infos]
+    url = engine.files.url(top.path)
+    copy = Copy(engine.store, url, members)
+
+    def build(root: str, wanted: Sequence[Member]) -> None:
+        crew = Crew(stream_count(engine))
+        crew.map(lambda member: _download(engine, prefix, member, root, crew), wanted)
+
+    root = None
+    if all(info.is_directory or (info.version and not info.growing) for info in infos):
+        root = _share(engine, copy, build, url, stack)
+    if root is None:
+        root = _scratch(stack)
+        copy.build_in(root, build)
+    return os.path.join(root, name) if name else root
+
+
+def _share(
+    engine: Engine, copy: Copy, build: Any, url: str, stack: contextlib.ExitStack
+) -> str | None:
+    """Return the copy that processes share, or `None` if the cache cannot be written to."""
+    ledger = _disk.ledger_for(engine.settings)
+    try:
+        root = stack.enter_context(copy.held(ledger, build))
+    except OSError as error:
+        if hasattr(error, "status_code") or error.errno == errno.ENAMETOOLONG:
+            raise  # The cache's disk is not to blame.
+        ledger.folder.failed(error)
+        return None
+    if root is None:
+        message = (
+            f"a local copy takes {copy.disk_bytes / 2**20:.1f} MiB, and the disk cache has no room"
+            " for that beside the copies in use: raise GCS_READ_CACHE_DISK_SIZE_MB"
+        )
+        raise OSError(errno.ENOSPC, message, url)
+    return root
+
+
+def _scratch(stack: contextlib.ExitStack) -> str:
+    root, pid = tempfile.mkdtemp(prefix="cisternfs-"), os.getpid()
+    stack.callback(lambda: os.getpid() == pid and shutil.rmtree(root, ignore_errors=True))
+    return root
+
+
+def _contents(engine: Engine, folder: FileInfo) -> list[FileInfo]:
+    def confirmed(info: FileInfo) -> FileInfo | None:
+        try:
+            return info if info.is_directory else engine.cache.backend.stat(info.path)
+        except FileNotFoundError:
+            return None
+
+    listed = _listing.descendants(engine.files, folder.path)
+    return [info for info in Crew(stream_count(engine)).map(confirmed, listed) if info]
+
+
+def _member(engine: Engine, info: FileInfo, prefix: str) -> Member:
+    path = info.path.removeprefix(prefix)
+    if info.is_directory:
+        return Member(f"{path}/")
+    size = engine.open(info.path, info.version).size() if info.encoding else info.size
+    return Member(path, size, info.version)
+
+
+def _download(engine: Engine, prefix: str, member: Member, root: str, crew: Crew) -> None:
+    reader = engine.open(prefix + member.path, member.version)
+    descriptor = os.open(f"{root}/{member.path}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400)
+    with (
+        open(descriptor, "wb") as file,
+        contextlib.closing(stream(engine, reader, member.size, lambda size: None, crew)) as pieces,
+    ):
+        file.writelines(pieces)
