@@ -1,6 +1,7 @@
 """`Run`: what a contender's function is given, in the process made for it."""
 
 import contextlib
+import gc
 import os
 import time
 from collections.abc import Iterator
@@ -79,6 +80,7 @@ class Run:
         To time several blocks, give each a `phase`: it goes before its measures' names.
         """
         timing = Timing(nbytes, output_bytes)
+        gc.collect()  # Or the full collection that importing torch has made due lands on someone.
         self._meet("start", phase)
         resident, cpu_seconds = memory.reset_peak_bytes(), _cpu_seconds()
         timing.start = time.monotonic()

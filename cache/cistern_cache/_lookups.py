@@ -5,24 +5,49 @@ reply also tells the size and version. So a small object costs one request. `LOC
 of lookups and their waiters.
 """
 
+import mmap
+import threading
 from collections.abc import Callable
 
 from cistern_cache._fetcher import Fetcher
 from cistern_cache._metadata import Metadata, Snapshot
 from cistern_cache._planner import Manner
 from cistern_cache._read import Read
-from cistern_cache._settings import KIB
+from cistern_cache._settings import KIB, MIB
 from cistern_cache._store import Extent, Span
 from cistern_cache._sync import LOCK
 from cistern_cache._workers import Job
 from filesystem_api import Capability, Code, FileInfo, RandomAccessFile, exception_for
-from filesystem_api.buffers import new_bytes
+from filesystem_api.buffers import copy, new_bytes
 
 Found = Callable[[Read, Snapshot], None]
 """Takes a read on, once its file is known. It reports its own failures to the read."""
 
 # A probe's buffer costs only the pages that the reply fills, and most such objects are small.
 _PROBE_COST_BYTES = 256 * KIB
+
+
+class _Scratch(threading.local):
+    """A worker's buffer for replies of unknown size. Only its first pages stay resident."""
+
+    _memory = memoryview(b"")
+
+    def take(self, size: int) -> memoryview:
+        if len(self._memory) < size:
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            self._memory = memoryview(mmap.mmap(-1, max(size, 4 * MIB), flags))
+        return self._memory[:size]
+
+    def keep(self, reply: memoryview) -> bytes:
+        if len(reply) <= _PROBE_COST_BYTES:
+            return bytes(reply)
+        del self._memory
+        data, view = new_bytes(len(reply))
+        copy(view, reply)
+        return data
+
+
+_scratch = _Scratch()
 
 
 class _Lookup(Job):
@@ -81,7 +106,7 @@ class _Lookup(Job):
         if self.probe is None:
             return backend.stat(path, self.version), b""
         start, end = self.probe
-        data, view = new_bytes(end - start, huge_pages=False)
+        view = _scratch.take(end - start)
         with backend.new_random_access_file(path) as file:
             self.file = file
             try:
@@ -92,7 +117,7 @@ class _Lookup(Job):
         if length != max(min(end, info.size) - start, 0):
             message = f"got {length} bytes at offset {start} of {info.size}"
             raise exception_for(Code.DATA_LOSS, message, file.url)
-        return info, data[:length]
+        return info, _scratch.keep(view[:length])
 
     def _adopt(self, snapshot: Snapshot, data: bytes) -> list[Extent]:
         assert self.probe is not None
@@ -168,7 +193,7 @@ class Lookups:
                 or not (known.complete if complete else known.stable)
                 or version not in (None, known.info.version)
             ):
-                self._ask(read, found, path, version, complete, wanted)
+                self._ask(read, found, path, version, wanted)
                 return
             fetcher.counters.stat_hits += 1
         found(read, known)
@@ -179,7 +204,6 @@ class Lookups:
         found: Found,
         path: str,
         version: str | None,
-        complete: bool,
         wanted: tuple[int, int | None, Manner] | None,
     ) -> None:
         if read.error is not None:
@@ -190,7 +214,7 @@ class Lookups:
             other is not None
             and not other.question.outdated
             and self.metadata.is_fresh(other.question.asked_at)
-            and not (complete and other.probe)
+            and not (wanted is None and other.probe)  # A read cannot tell of a directory.
         ):
             read.own = False
             self._join(other, read, found)

@@ -2,7 +2,7 @@
 
 import collections
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from cistern_cache import Transfer
@@ -12,6 +12,8 @@ from cisternfs._listing import has_magic
 from filesystem_api import Code, exception_for
 
 Slice = tuple[int | None, int | None]
+
+_BATCH = 64
 
 
 class ReadingFileSystem(BaseFileSystem):
@@ -125,29 +127,37 @@ class ReadingFileSystem(BaseFileSystem):
         """Wait for transfers, starting each (by asking for it) only when its turn is near."""
         if on_error not in ("raise", "return", "omit"):
             raise ValueError(f"on_error is {on_error!r}, but it takes raise, return or omit")
-        window = 8 * self._engine.settings.max_connections
+        window = 2 * self._engine.settings.max_connections + 2 * _BATCH
         running: collections.deque[Transfer[list[bytes]]] = collections.deque()
-        outcomes = []
+        outcomes: list[list[bytes] | Exception] = []
         try:
             for transfer in transfers:
                 running.append(transfer)
                 if len(running) >= window:
-                    outcomes.append(_outcome(running.popleft().wait, on_error))
+                    outcomes += _next_outcomes(running, on_error)
             while running:
-                outcomes.append(_outcome(running.popleft().wait, on_error))
+                outcomes += _next_outcomes(running, on_error)
         finally:
             for transfer in reversed(running):
                 transfer.stop()
         return outcomes
 
 
-def _outcome(wait: Callable[[], list[bytes]], on_error: str) -> list[bytes] | Exception:
-    try:
-        return wait()
-    except Exception as error:
-        if on_error == "raise":
-            raise
-        return error
+def _next_outcomes(
+    running: collections.deque[Transfer[list[bytes]]], on_error: str
+) -> list[list[bytes] | Exception]:
+    """Take a batch off the front. Waiting for its last one first wakes this thread less often."""
+    outcomes: list[list[bytes] | Exception] = []
+    for index in reversed(range(min(len(running), _BATCH))):
+        try:
+            outcomes.append(running[index].wait())
+        except Exception as error:
+            if on_error == "raise":
+                raise
+            outcomes.append(error)
+    for _ in outcomes:
+        running.popleft()
+    return outcomes[::-1]
 
 
 def as_slice(start: Any, end: Any) -> Slice:

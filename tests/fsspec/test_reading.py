@@ -1,3 +1,4 @@
+import gzip
 import io
 import os
 import random
@@ -213,3 +214,35 @@ def test_equal_options_share_one_cache_and_others_do_not(put, gcs_emulator, monk
     CisternFileSystem(token="another").cat(path)
     assert gcs_emulator.counters().requests == 3
     assert cisternfs.stats()["requests"] - before >= 3
+
+
+@pytest.mark.parametrize("connections", [1, 4])
+@pytest.mark.parametrize("odd", ["large", "gzip", "cached", "no hash", "missing", "corrupt"])
+def test_cat_of_small_objects_with_an_odd_one_among_them(
+    gcs_emulator, gcs_bucket, odd, connections
+):
+    fs = CisternFileSystem(max_connections=connections)
+    objects = {f"{index:02}": os.urandom(index * 100) for index in range(30)}
+    if odd == "large":
+        objects["12"] = os.urandom(5 * MIB)
+    gcs_emulator.put_many(gcs_bucket, objects)
+    expected = {f"{gcs_bucket}/{name}": data for name, data in objects.items()}
+    paths, path = list(expected), f"{gcs_bucket}/12"
+    if odd == "gzip":
+        gcs_emulator.put(gcs_bucket, "12", gzip.compress(objects["12"]), content_encoding="gzip")
+    elif odd == "cached":
+        fs.cat(path)
+    elif odd == "missing":
+        gcs_emulator.delete(gcs_bucket, "12")
+    elif odd != "large":
+        fault = "omit-hash" if odd == "no hash" else "return-corrupted-data"
+        gcs_emulator.inject("download", fault, name="12")
+    found = fs.cat(paths, on_error="return")
+    if odd in ("missing", "corrupt"):
+        assert isinstance(found.pop(path), FileNotFoundError if odd == "missing" else DataLossError)
+        del expected[path]
+    assert found == expected
+    assert gcs_emulator.counters().by_operation["download"] == 30 + (odd == "large")
+    gcs_emulator.reset_counters()
+    assert fs.cat([*expected][1:]) == dict([*expected.items()][1:])
+    assert gcs_emulator.counters().by_operation["download"] == 0
