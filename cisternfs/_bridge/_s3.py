@@ -4,12 +4,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fsspec.asyn import sync
+from fsspec.config import apply_config
 
 from cisternfs._bridge._backend import changed, describe
 from cisternfs._bridge._writes import WritableBackend
 from filesystem_api import Code, FileInfo, ListOptions, StatusError, WriteOptions
 
 _COPY_BYTES = 16 << 20
+# The cache limits the requests in flight, and botocore's pool of 10 would hold most of them up.
+_CONNECTIONS = 256
 
 
 def _file(path: str, size: int | str, record: Mapping[str, Any]) -> FileInfo:
@@ -31,7 +34,10 @@ async def _get(fs: Any, path: str, offset: int, size: int) -> tuple[bytes, FileI
 
 class S3(WritableBackend):
     def __init__(self, scheme: str, backend: Any, options: Mapping[str, Any]) -> None:
-        super().__init__(scheme, backend, {**options, "use_listings_cache": False})
+        options = apply_config(backend, dict(options))
+        config = {"max_pool_connections": _CONNECTIONS, **(options.get("config_kwargs") or {})}
+        ours = {"config_kwargs": config, "use_listings_cache": False}
+        super().__init__(scheme, backend, {**options, **ours})
 
     def fetch(
         self, path: str, offset: int, size: int, version: str | None

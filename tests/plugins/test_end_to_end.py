@@ -1,0 +1,96 @@
+"""Any plugin gets everything. Each step is a new process, which finds the plugins as users' do."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import save
+
+from filesystem_api import Filesystem, Registry
+
+MODEL = {
+    f"layer{n}.weight": np.random.default_rng(n).standard_normal((size, 257), np.float32)
+    for n, size in enumerate((3000, 1, 700))
+}
+MODEL_BYTES = save(MODEL)
+
+LOAD = """
+import json, sys, cisternfs, safetensors.numpy
+fetched = {}
+for scheme, (folder, options) in json.loads(sys.argv[1]).items():
+    before = cisternfs.stats().get("disk_hit_bytes", 0)
+    url = f"{folder}/model.safetensors"
+    tensors = cisternfs.load_tensors(url, framework="numpy", storage_options=options)
+    safetensors.numpy.save_file(tensors, f"{sys.argv[2]}-{scheme}")
+    fetched[scheme] = cisternfs.stats().get("disk_hit_bytes", 0) - before
+print(json.dumps(fetched))
+"""
+
+USE = """
+import json, os, pickle, sys, cisternfs, fsspec
+for scheme, (folder, options) in json.loads(sys.argv[1]).items():
+    cisternfs.register(scheme)
+    url = f"{folder}/model.safetensors"
+    fs, path = fsspec.url_to_fs(url, **options)
+    if scheme != "http":
+        with fsspec.open(f"{folder}/note", "w", **options) as file:
+            file.write("written")
+        assert fs.cat_file(f"{folder}/note") == b"written"
+    head = fs.cat_file(path, 0, 100)
+    before = fs.stats()
+    assert fs.cat_file(url, 0, 100) == head
+    assert fs.stats()["hit_bytes"] == before["hit_bytes"] + 100
+    assert fs.stats()["fetched_bytes"] == before["fetched_bytes"]
+    assert path in fs.ls(folder, detail=False)
+    if os.fork() == 0:
+        tail = pickle.loads(pickle.dumps(fs)).cat_file(path, -8)
+        os.write(1, f"{scheme} {(head[:8] + tail).hex()}\\n".encode())
+        os._exit(0)
+    assert os.wait()[1] == 0
+"""
+
+
+@pytest.fixture
+def stores(mount_library, sqlite_site, s3, s3_options, web, tmp_path, monkeypatch):
+    """For each scheme, a folder that holds the model, and the options that reach it."""
+    monkeypatch.setenv("CISTERNFS_PLUGINS", str(mount_library))
+    monkeypatch.setenv("PYTHONPATH", str(sqlite_site), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(sqlite_site)
+    (web.root / "model.safetensors").write_bytes(MODEL_BYTES)
+    s3.pipe(f"models/{tmp_path.name}/model.safetensors", MODEL_BYTES)
+    sqlite = Filesystem(Registry().plugin_for("sqlite"))
+    with sqlite.new_writable_file(f"{tmp_path}/files.db/model.safetensors") as file:
+        file.append(MODEL_BYTES)
+    return {
+        "mount": ("mount://www", {"root": str(tmp_path)}),
+        "sqlite": (f"sqlite://{tmp_path}/files.db", {}),
+        "s3": (f"s3://models/{tmp_path.name}", s3_options),
+        "http": (f"http://{web.host}", {}),
+    }
+
+
+def python(program, *arguments):
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_model_loads_bit_identical_and_then_from_the_disk_tier(stores, web, tmp_path, monkeypatch):
+    monkeypatch.setenv("GCS_READ_CACHE_DIR", str(tmp_path / "tier"))
+    python(LOAD, json.dumps(stores), tmp_path / "first")
+    web.sent_bytes = 0
+    from_disk = json.loads(python(LOAD, json.dumps(stores), tmp_path / "second"))
+    for scheme in stores:
+        for process in ("first", "second"):
+            assert (tmp_path / f"{process}-{scheme}").read_bytes() == MODEL_BYTES, scheme
+        assert from_disk[scheme] > 0.9 * len(MODEL_BYTES), scheme
+    assert web.sent_bytes < 0.1 * len(MODEL_BYTES)
+
+
+def test_registered_scheme_is_cached_in_fsspec_and_survives_fork_and_pickle(stores):
+    ends = (MODEL_BYTES[:8] + MODEL_BYTES[-8:]).hex()
+    assert python(USE, json.dumps(stores)).splitlines() == [f"{s} {ends}" for s in stores]
