@@ -35,7 +35,7 @@ class GcsMethodsFileSystem(AsyncMethodsFileSystem):
         """The project's buckets, each with a final slash."""
         return [name + "/" for name in self.ls("")]
 
-    def mkdir(
+    def mkdir(  # type: ignore[override]  # The arguments are in gcsfs's order.
         self,
         path: Any,
         acl: str | None = "projectPrivate",

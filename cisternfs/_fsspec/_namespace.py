@@ -1,6 +1,7 @@
 """The fsspec methods that make and delete directories and delete files."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -153,17 +154,23 @@ class NamespaceFileSystem(ReadingFileSystem):
         entries = [entry for entry in dict.fromkeys(entries) if not entry.version]
         directories = [entry.path for entry in entries if entry.is_directory]
         named = [entry for entry in entries if not entry.is_directory]
+        suspects = []
         for start in range(0, len(named), _BATCH):
             batch = named[start : start + _BATCH]
             paths = [entry.path for entry in batch]
             for entry, failure in zip(batch, files.delete_files(paths), strict=True):
                 code = failure and code_of(failure)
-                if code is not Code.IS_A_DIRECTORY:
-                    outcomes.append(failure)
+                if code is Code.IS_A_DIRECTORY:
+                    directories.append(entry.path)
+                    continue
+                outcomes.append(failure)
                 # In a bucket, a name that is no file may be a directory, and a file may be one too.
                 unsure = entry.size is None and not has_real_directories(self)
-                if code is Code.IS_A_DIRECTORY or (unsure and (whole or code is Code.NOT_FOUND)):
-                    directories.append(entry.path)
+                if unsure and (whole or code is Code.NOT_FOUND):
+                    suspects.append(entry.path)
+        doubts = crew.map(lambda path: _attempt(files.stat, path + "/"), suspects)
+        directories += itertools.compress(suspects, (doubt is None for doubt in doubts))
+        outcomes += filter(None, doubts if whole else ())
         directories = [path.rstrip("/") for path in directories]
         if whole:
             trees = [path + "/" for path in _selection.outermost(directories)]
@@ -183,7 +190,7 @@ class NamespaceFileSystem(ReadingFileSystem):
         ]
 
 
-def _attempt(op: Callable[..., None], *arguments: Any) -> OSError | None:
+def _attempt(op: Callable[..., object], *arguments: Any) -> OSError | None:
     try:
         op(*arguments)
     except OSError as error:

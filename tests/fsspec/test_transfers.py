@@ -1,0 +1,208 @@
+import io
+import os
+import random
+import tracemalloc
+
+import pytest
+from fsspec.callbacks import Callback
+
+from cisternfs import CisternFileSystem, DataLossError, ObjectChangedError
+from cisternfs._fsspec._schemes import filesystem_for
+
+MIB = 1 << 20
+DATA = random.Random(0).randbytes(7 * MIB + 5)
+
+
+def tree(root):
+    return {
+        str(path.relative_to(root)): path.read_bytes() if path.is_file() else None
+        for path in root.rglob("*")
+    }
+
+
+class Recorder(Callback):
+    def __init__(self):
+        super().__init__()
+        self.branches = {}
+
+    def branched(self, source, target, **kwargs):
+        return self.branches.setdefault(os.path.basename(source), Callback())
+
+    def totals(self):
+        branches = {name: (each.value, each.size) for name, each in self.branches.items()}
+        return (self.value, self.size), branches
+
+
+def test_a_tree_goes_up_across_and_down_with_progress(fs, gcs_bucket, tmp_path):
+    (tmp_path / "in" / "d").mkdir(parents=True)
+    files = {"big": DATA, "empty": b"", "d/a.json": b"{}"}
+    for name, data in files.items():
+        (tmp_path / "in" / name).write_bytes(data)
+    for method, source, target in [
+        (fs.put, tmp_path / "in", f"{gcs_bucket}/up"),
+        (fs.cp, f"{gcs_bucket}/up", f"{gcs_bucket}/copy"),
+        (fs.get, f"{gcs_bucket}/copy", tmp_path / "out"),
+    ]:
+        method(source, target, recursive=True, callback=(progress := Recorder()))
+        sizes = {os.path.basename(name): (len(data),) * 2 for name, data in files.items()}
+        assert progress.totals() == ((3, 3), sizes)
+    assert tree(tmp_path / "out") == tree(tmp_path / "in")
+    assert fs.info(f"{gcs_bucket}/copy/d/a.json")["contentType"] == "application/json"
+
+
+def test_small_files_take_one_request_each_and_go_at_once(fs, gcs_emulator, gcs_bucket, tmp_path):
+    objects = {str(number): b"x" * number for number in range(40)}
+    gcs_emulator.put_many(gcs_bucket, objects)
+    gcs_emulator.shape(latency=0.1)
+    for operation, move in [
+        ("download", lambda: fs.get(f"{gcs_bucket}/", tmp_path, recursive=True)),
+        ("upload", lambda: fs.put(f"{tmp_path}/", f"{gcs_bucket}/up/", recursive=True)),
+    ]:
+        gcs_emulator.reset_counters()
+        move()
+        counters = gcs_emulator.counters()
+        assert counters.by_operation[operation] in (39, 40)  # An empty one may need none.
+        assert counters.requests < 45
+        assert counters.peak_concurrency > 4
+    assert tree(tmp_path) == objects
+
+
+def test_a_download_is_parallel_bounded_and_keeps_the_cache(gcs_emulator, gcs_bucket, tmp_path):
+    fs = CisternFileSystem(read_ahead_mb=8, read_cache_max_size_mb=4)
+    gcs_emulator.put_many(gcs_bucket, {"big": DATA * 6, "hot": b"hot"})
+    fs.cat(f"{gcs_bucket}/hot")
+    before = fs.stats()
+    gcs_emulator.shape(latency=0.02)
+    tracemalloc.start()
+    try:
+        fs.get_file(f"{gcs_bucket}/big", tmp_path / "big")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (tmp_path / "big").read_bytes() == DATA * 6
+    assert peak < 9 * MIB
+    assert gcs_emulator.counters().peak_concurrency > 1
+    after = fs.stats()
+    assert after["checksums_passed"] == before["checksums_passed"] + 1
+    assert (after["cached_bytes"], after["evicted_bytes"]) == (before["cached_bytes"], 0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        ("return-corrupted-data", DataLossError),
+        ("overwrite-object", ObjectChangedError),
+        ("return-403", PermissionError),
+    ],
+)
+def test_a_failed_download_leaves_the_old_file(
+    fs, gcs_emulator, gcs_bucket, tmp_path, fault, error
+):
+    gcs_emulator.put(gcs_bucket, "x", DATA)
+    (tmp_path / "x").write_bytes(b"old")
+    gcs_emulator.inject("download", fault, after=2)
+    with pytest.raises(error):
+        fs.get_file(f"{gcs_bucket}/x", tmp_path / "x")
+    assert tree(tmp_path) == {"x": b"old"}
+
+
+def test_one_failure_stops_the_other_downloads(fs, gcs_emulator, gcs_bucket, tmp_path):
+    gcs_emulator.put_many(gcs_bucket, {"bad": b"x", "slow": DATA})
+    gcs_emulator.inject("download", "stall-always", name="slow", after=1, forever=True)
+    gcs_emulator.inject("download", "stall-for-0.1s+return-403", name="bad", forever=True)
+    with pytest.raises(PermissionError, match="bad"):
+        fs.get(f"{gcs_bucket}/", tmp_path, recursive=True)
+    assert tree(tmp_path) == {}
+
+
+def test_a_missing_source_makes_nothing(fs, gcs_emulator, gcs_bucket, tmp_path):
+    for method in (fs.get, fs.get_file):
+        with pytest.raises(FileNotFoundError, match=gcs_bucket):
+            method(f"{gcs_bucket}/missing", tmp_path / "d" / "x")
+    for method in (fs.put, fs.put_file):
+        with pytest.raises(FileNotFoundError, match=str(tmp_path)):
+            method(tmp_path / "missing", f"{gcs_bucket}/x")
+    assert (tree(tmp_path), gcs_emulator.names(gcs_bucket)) == ({}, [])
+
+
+@pytest.mark.parametrize("name", ["d/../outside", "d/a/../../../outside", "d/.."])
+@pytest.mark.parametrize("source", ["d", "d/", "d/**"])
+def test_no_name_leads_out_of_the_destination(fs, gcs_emulator, gcs_bucket, tmp_path, name, source):
+    gcs_emulator.put_many(gcs_bucket, {name: b"x", "d/fine": b"x"})
+    with pytest.raises(ValueError, match="outside"):
+        fs.get(f"{gcs_bucket}/{source}", tmp_path / "a" / "out", recursive=True)
+    assert tree(tmp_path) == {}
+
+
+def test_odd_names_stay_inside_and_never_overwrite_each_other(
+    fs, gcs_emulator, gcs_bucket, tmp_path
+):
+    gcs_emulator.put_many(gcs_bucket, {"d//abs": b"1", "d/~/x": b"2", "d/file:/y": b"3"})
+    fs.get(f"{gcs_bucket}/d/", tmp_path, recursive=True)
+    assert {name for name, data in tree(tmp_path).items() if data} == {"abs", "~/x", "file:/y"}
+    fs.pipe(f"{gcs_bucket}/d/abs", b"4")
+    with pytest.raises(ValueError, match="would both become"):
+        fs.get(f"{gcs_bucket}/d/", tmp_path, recursive=True)
+
+
+def test_markers_become_folders_and_a_file_in_the_way_is_reported(
+    fs, gcs_emulator, gcs_bucket, tmp_path
+):
+    objects = {
+        "d/": b"",
+        "d/x": b"x",
+        "empty/": b"",
+        "f": b"file",
+        "f/y": b"y",
+        "g": b"",
+        "g/z": b"",
+    }
+    gcs_emulator.put_many(gcs_bucket, objects)
+    with pytest.raises(IsADirectoryError, match=f"{gcs_bucket}/f'"):
+        fs.get(f"{gcs_bucket}/", tmp_path, recursive=True)
+    folders = dict.fromkeys(["d", "empty", "f", "g"])
+    assert tree(tmp_path) == folders | {"d/x": b"x", "f/y": b"y", "g/z": b""}
+
+
+def test_a_download_can_go_to_a_file_object(fs, gcs_emulator, gcs_bucket):
+    gcs_emulator.put(gcs_bucket, "x", DATA)
+    fs.get_file(f"{gcs_bucket}/x", buffer := io.BytesIO())
+    assert buffer.getvalue() == DATA
+
+
+def test_a_listed_size_that_is_out_of_date_does_no_harm(gcs_emulator, gcs_bucket, tmp_path):
+    fs = CisternFileSystem(stat_cache_max_age=600)
+    gcs_emulator.put_many(gcs_bucket, {"grows": b"x", "shrinks": DATA})
+    fs.find(gcs_bucket)
+    gcs_emulator.put_many(gcs_bucket, now := {"grows": DATA, "shrinks": b"x"})
+    fs.get(f"{gcs_bucket}/", tmp_path, recursive=True)
+    assert tree(tmp_path) == now
+
+
+def test_a_file_may_grow_during_its_upload_but_not_shrink(fs, gcs_bucket, tmp_path):
+    def resizing(size):
+        (tmp_path / "log").write_bytes(DATA)
+        return Callback(hooks={"resize": lambda *_: os.truncate(tmp_path / "log", size)})
+
+    fs.put_file(tmp_path / "log", f"{gcs_bucket}/log", resizing(len(DATA) + 9))
+    with pytest.raises(ObjectChangedError, match="shrank"):
+        fs.put_file(tmp_path / "log", f"{gcs_bucket}/log", resizing(MIB))
+    assert fs.cat(f"{gcs_bucket}/log") == DATA
+
+
+def test_a_pipe_can_be_uploaded(fs, gcs_bucket):
+    readable, writable = os.pipe()
+    os.write(writable, b"piped")
+    os.close(writable)
+    fs.put_file(f"/dev/fd/{readable}", f"{gcs_bucket}/x")
+    os.close(readable)
+    assert fs.cat(f"{gcs_bucket}/x") == b"piped"
+
+
+def test_any_two_stores_can_exchange_files(fs, gcs_emulator, gcs_bucket):
+    gcs_emulator.put_many(gcs_bucket, {"d/a": b"a", "d/e/b": b"b"})
+    memory, path = filesystem_for(f"memory://{gcs_bucket}")
+    fs._copy_to(f"{gcs_bucket}/d", memory, path, recursive=True)
+    assert memory.cat(path, recursive=True) == {f"{path}/a": b"a", f"{path}/e/b": b"b"}
+    memory.rm(path, recursive=True)
+    assert not memory.exists(path)
