@@ -103,9 +103,14 @@ class Recorder:
         del self._events[:taken]
         requests = self._requests[:]
         del self._requests[: len(requests)]
-        for index in range(0, max(len(rows) // _WIDTH, len(requests) // 3), fmt.MOST_ROWS):
-            end = index + fmt.MOST_ROWS
-            yield self._frame(rows[index * _WIDTH : end * _WIDTH], requests[index * 3 : end * 3])
+        start = 0
+        while start < len(rows) or requests:
+            end = start + fmt.MOST_ROWS * _WIDTH
+            while end < len(rows) and rows[end] == fmt.SPAN:  # A call stays in one frame.
+                end -= _WIDTH
+            yield self._frame(rows[start:end], requests[: fmt.MOST_ROWS * 3])
+            del requests[: fmt.MOST_ROWS * 3]
+            start = end
 
     def _expand(self, events: list[Any], last: bool) -> tuple[list[Any], int]:
         """Replace calls by their rows. Return those, and how much of `events` they stand for."""
@@ -128,9 +133,10 @@ class Recorder:
         snapshot, flags = call.snapshot, call.flags
         assert snapshot is not None
         spans = [slice(*each).indices(snapshot.info.size)[:2] for each in call.slices]
+        spans = [(start, end) for start, end in spans if start < end]
         if snapshot.asked_at >= call.began:
             flags |= fmt.ASKED
-        elif not any(start < end for start, end in spans):
+        elif not spans:
             return
         if call.slices:
             start, end = call.slices[0]
@@ -138,11 +144,13 @@ class Recorder:
                 flags |= fmt.NO_PROBE
             elif end is None:
                 flags |= fmt.OPEN_END
-        call.ticket = next(self._tickets)
-        rows += (fmt.BEGIN | flags, at, snapshot, call.ticket, call.max_gap)
-        for start, end in spans:
-            if start < end:
+        most = fmt.MOST_ROWS - 1  # A call with more spans than a frame holds becomes several.
+        for index in range(0, len(spans) or 1, most):
+            call.ticket = next(self._tickets)
+            rows += (fmt.BEGIN | flags, at, snapshot, call.ticket, call.max_gap)
+            for start, end in spans[index : index + most]:
                 rows += (fmt.SPAN, at, snapshot, start, end)
+            flags &= ~fmt.ASKED
 
     def _frame(self, rows: list[Any], requests: list[int]) -> bytes:
         places: dict[Any, int] = {}

@@ -1,0 +1,79 @@
+"""A model of the way to the store, fitted to the requests that a trace timed.
+
+A request waits `latency_seconds`, and then its bytes arrive at a connection's rate, unless the
+machine's link, which serves requests in turn, is slower.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from cistern_cache.simulator._frames import Integers
+from cistern_cache.simulator._trace import Trace
+
+_USUAL_LATENCY_SECONDS = 0.04
+_USUAL_RATE = 200e6
+_MOST_REQUESTS = 20_000
+
+
+class Network(NamedTuple):
+    latency_seconds: float = _USUAL_LATENCY_SECONDS
+    connection_rate: float = _USUAL_RATE
+    """Bytes a second."""
+    machine_rate: float = math.inf
+    """For all connections together. Infinite if the job never came near a limit."""
+    rate_measured: bool = False
+    """False if the requests were too alike in size to tell latency from transfer."""
+
+
+def fit_network(trace: Trace) -> Network:
+    """Fit the host that made the most requests."""
+    if not trace.timings:
+        return Network()
+    timings = np.concatenate(max(trace.timings.values(), key=lambda each: sum(map(len, each))))
+    timings = timings[np.argsort(timings[:, 0])[:_MOST_REQUESTS]]
+    began, took = (timings[:, 0] - timings[0, 0]) / 1e9, np.maximum(timings[:, 1], 1) / 1e9
+    lengths = timings[:, 2]
+    network = _fit_connection(began, took, lengths)
+    alone = network.latency_seconds + lengths / network.connection_rate
+    if (took - alone).sum() < 0.1 * alone.sum() or not lengths.any():
+        return network
+
+    def total_seconds(rate: float) -> float:
+        queued = np.cumsum(lengths / rate)
+        ready = began + network.latency_seconds - (queued - lengths / rate)
+        return float(np.maximum(np.maximum.accumulate(ready) + queued - began, alone).sum())
+
+    # The link carried at least what it was seen to, whatever else slowed requests down.
+    low, high = max(lengths.sum() / (began + took).max(), network.connection_rate), 1e11
+    if total_seconds(low) < took.sum():
+        slowdown = float(took.sum() - alone.sum()) / len(took)
+        return network._replace(latency_seconds=network.latency_seconds + slowdown)
+    for _ in range(20):
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if total_seconds(middle) > took.sum() else (low, middle)
+    return network._replace(machine_rate=high)
+
+
+def _fit_connection(began: np.ndarray, took: np.ndarray, lengths: Integers) -> Network:
+    """Draw a line through the requests of each size that had the least company."""
+    order = np.argsort(began + took)
+    begun, ended = (np.append(0, np.cumsum(each)) for each in (lengths, lengths[order]))
+    company = begun[np.searchsorted(began, began + took)] - lengths
+    company -= ended[np.searchsorted((began + took)[order], began)]
+    classes = np.log2(np.maximum(lengths, 1 << 16)).astype(int)
+    points = []
+    for each in np.unique(classes):
+        members = np.flatnonzero(classes == each)
+        calm = members[company[members] <= np.quantile(company[members], 0.25)]
+        points.append((np.median(lengths[calm]), np.median(took[calm]), len(members)))
+    sizes, seconds, counts = np.array(points).T
+    if sizes.max() - sizes.min() >= 1 << 19:
+        weights = np.sqrt(np.minimum(counts, 16)) / seconds
+        slope, latency = np.polyfit(sizes, seconds, 1, w=weights)
+        if slope > 0:
+            return Network(max(float(latency), 0.0), float(1 / slope), rate_measured=True)
+    size, duration = sizes[counts.argmax()], seconds[counts.argmax()]
+    rate = max(_USUAL_RATE, 2 * size / duration)
+    return Network(float(duration - size / rate), float(rate))

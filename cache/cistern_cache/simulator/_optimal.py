@@ -1,0 +1,72 @@
+"""The best that any policy could do: evict the block whose next use is furthest away (Belady)."""
+
+import heapq
+import math
+from collections.abc import Hashable
+
+from cistern_cache.simulator._sample import Script, Step
+from cistern_cache.trace import _format as fmt
+
+_MOST_REFERENCES = 150_000
+
+Reference = tuple[int, int, int]
+"""The bytes read from a block, its size, and the number of its next reference."""
+
+
+class Optimum:
+    """Hit rates by bytes for each process's own RAM, with nothing fetched ahead of its reader."""
+
+    def __init__(self, script: Script, block_bytes: int) -> None:
+        self._script = script
+        reads = [
+            [step for step in steps if step.spans and not step.flags & fmt.HINT]
+            for steps in script.steps.values()
+        ]
+        spans = (span for steps in reads for step in steps for span in step.spans)
+        # Of very long reads, only one block in so many is followed.
+        self._stride = sum((end - start) // block_bytes for start, end in spans)
+        self._stride = self._stride // _MOST_REFERENCES | 1
+        self._references = [self._refer(steps, block_bytes) for steps in reads]
+
+    def hit_rate(self, capacity_bytes: int) -> float:
+        scale = self._script.scale * self._stride
+        missed = sum(_missed_bytes(each, capacity_bytes / scale) for each in self._references)
+        return max(1 - missed * scale / max(self._script.read_bytes, 1), 0.0)
+
+    def _refer(self, steps: list[Step], block: int) -> list[Reference]:
+        references = []
+        number = 0
+        following: dict[Hashable, int] = {}
+        for step in reversed(steps):
+            name, size = step.snapshot.info[:2]
+            for start, end in reversed(step.spans):
+                last = (end - 1) // block
+                last -= (last + int(name, 16)) % self._stride
+                for offset in range(last * block, start - block, -block * self._stride):
+                    number -= 1
+                    length = min(end, offset + block) - max(start, offset)
+                    upcoming = following.get((name, offset), 0)
+                    references.append((length, min(block, size - offset), upcoming))
+                    following[name, offset] = number
+        return references[::-1]
+
+
+def _missed_bytes(references: list[Reference], capacity: float) -> int:
+    """References are numbered up to -1, and 0 is never. A block is known by its next use."""
+    held: dict[float, int] = {}
+    furthest: list[tuple[float, int]] = []
+    used = missed = 0
+    for number, (length, size, upcoming) in enumerate(references, -len(references)):
+        if held.pop(number, None) is None:
+            missed += length
+            if size > capacity:
+                continue
+            used += size
+            while used > capacity:  # Entries of past uses are never the furthest.
+                use, freed = heapq.heappop(furthest)
+                held.pop(-use, None)
+                used -= freed
+        if upcoming:
+            held[upcoming] = size
+        heapq.heappush(furthest, (-upcoming if upcoming else -math.inf, size))
+    return missed

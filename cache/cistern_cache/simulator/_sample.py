@@ -1,0 +1,154 @@
+"""Turning a trace into steps to replay: all of it, or a miniature of a long one.
+
+The miniature keeps one region in every `stride` of each object, from a start that depends on the
+object, and closes the gaps. It has every read of the bytes that it keeps, so reuse is as it was, a
+scan is still a scan, and an object smaller than a region is whole or absent. Replayed against a
+cache that is smaller in proportion, it misses about the same share.
+
+That cannot shrink a job that reads a few places over and over, so reads that start at a very
+popular place are also thinned out. They would hit in any cache that holds such a place at all.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from cistern_cache._metadata import Snapshot
+from cistern_cache._settings import KIB, MIB
+from cistern_cache._store import Span
+from cistern_cache.simulator._frames import Frame, Integers
+from cistern_cache.simulator._trace import Progress, Stream, Trace, places
+from cistern_cache.trace import _format as fmt
+from filesystem_api import FileInfo
+
+_REGIONS = 64
+_FEWEST_REGIONS = 8
+_LEAST_REGION_BYTES = 64 * KIB
+# A long read costs about as much to replay as one short read for each of its requests.
+_BYTES_PER_READ = 4 * MIB
+_FEWEST_REPEATS = 8
+
+
+class Step(NamedTuple):
+    """A row of the trace, with the spans that belong to it."""
+
+    flags: int
+    pause_seconds: float
+    """Since the step before."""
+    snapshot: Snapshot
+    ticket: int
+    max_gap: int
+    spans: list[Span]
+
+
+@dataclass
+class Script:
+    steps: dict[Stream, list[Step]] = field(default_factory=dict)
+    scale: float = 1.0
+    """How many times larger the job was."""
+    read_bytes: int = 0
+    """Of the whole job."""
+    is_sample: bool = False
+
+
+def replay_cost(trace: Trace) -> int:
+    """In short reads."""
+    return trace.reads + trace.read_bytes // _BYTES_PER_READ
+
+
+def whole_script(trace: Trace, progress: Progress = lambda done: None) -> Script:
+    return _scripts(trace, [_Sampler(trace, 1, 1, 0, 0)], progress)[0]
+
+
+def sampled_scripts(
+    trace: Trace, reads: int, count: int, progress: Progress = lambda done: None
+) -> list[Script]:
+    """Return up to `count` different miniatures of about `reads` reads each."""
+    least = max(_LEAST_REGION_BYTES, min(4 * trace.read_bytes // trace.reads, 8 * MIB))
+    regions = int((-(-trace.objects[:, 1:].min(axis=1) // least)).sum())
+    # Odd, since files are laid out in powers of two.
+    stride = min(replay_cost(trace) // reads, regions // _FEWEST_REGIONS) | 1
+    region = 1 << max(trace.touched_bytes // (stride * _REGIONS), least).bit_length() - 1
+    popular = trace.popularity[trace.popularity > 0]
+    repeats = max(reads // 16, _FEWEST_REPEATS)
+    while repeats > _FEWEST_REPEATS and np.minimum(popular, repeats).sum() > 1.5 * reads * stride:
+        repeats //= 2
+    phases = [stride * index // count for index in range(count)]
+    samplers = [_Sampler(trace, stride, region, phase, repeats) for phase in dict.fromkeys(phases)]
+    scripts = [script for script in _scripts(trace, samplers, progress) if script.scale]
+    return scripts or sampled_scripts(trace, 4 * reads, count)
+
+
+def _scripts(trace: Trace, samplers: Sequence["_Sampler"], progress: Progress) -> list[Script]:
+    distinct_bytes = 0.0
+    clocks: dict[Stream, int] = {}
+    for stream, frame in trace.frames(progress):
+        times = np.maximum.accumulate(np.append(clocks.get(stream, stream.first_ns), frame.time_ns))
+        clocks[stream] = times[-1]
+        counts = np.maximum(trace.popularity[places(frame)], 1)
+        distinct_bytes += (frame.lengths / counts).sum()
+        for sampler in samplers:
+            sampler.take(stream, frame, np.diff(times), counts)
+    for sampler in samplers:
+        if sampler.script.is_sample:
+            taken = sampler.distinct_bytes
+            sampler.script.scale = float(distinct_bytes / taken) if taken else 0.0
+    return [sampler.script for sampler in samplers]
+
+
+class _Sampler:
+    def __init__(self, trace: Trace, stride: int, region: int, phase: int, repeats: int) -> None:
+        """`repeats` is about how many reads to keep of those at one place. 0: all."""
+        self.script = Script(read_bytes=trace.read_bytes, is_sample=bool(repeats))
+        self.distinct_bytes = 0.0
+        self._stride, self._region, self._phase, self._repeats = stride, region, phase, repeats
+        self._random = np.random.default_rng(phase)
+        self._snapshots: dict[int, Snapshot] = {}
+        self._open: dict[Stream, set[int]] = {}  # Tickets that were kept and have not resumed.
+
+    def take(self, stream: Stream, frame: Frame, pauses_ns: Integers, counts: Integers) -> None:
+        ids = frame.ids[frame.object]
+        starts, ends = self._moved(ids, frame.first), self._moved(ids, frame.second)
+        kept = frame.is_span & (starts < ends)
+        self.distinct_bytes += ((ends - starts) / counts)[kept].sum()
+        if self._repeats:
+            kept &= self._random.random(len(kept)) * counts < self._repeats
+        # A `stat` goes with its object's first byte.
+        is_stat = (frame.kind == fmt.BEGIN) & (np.append(frame.kind[1:], 0) != fmt.SPAN)
+        kept[frame.owners()[kept]] = True
+        kept |= is_stat & ((ids + self._phase) % self._stride == 0)
+        tickets = self._open.setdefault(stream, set())
+        tickets.update(frame.first[kept & (frame.kind == fmt.BEGIN)].tolist())
+        if tickets:
+            kept |= (frame.kind >= fmt.WAIT) & np.isin(frame.first, list(tickets))
+        tickets.difference_update(frame.first[kept & (frame.kind == fmt.RESUME)].tolist())
+        sizes = self._moved(frame.ids, frame.sizes)[frame.object]
+        columns = (frame.flags, pauses_ns, ids, sizes, frame.first, frame.second, starts, ends)
+        steps = self.script.steps.setdefault(stream, [])
+        for flags, pause_ns, name, size, first, second, start, end in zip(
+            *(column[kept].tolist() for column in columns), strict=True
+        ):
+            kind = flags & fmt.KIND_MASK
+            if kind == fmt.SPAN:
+                if steps:
+                    steps[-1].spans.append((start, end))
+                continue
+            if (snapshot := self._snapshots.get(name)) is None or snapshot.info.size < size:
+                info = FileInfo(f"{name:x}", size, version="")
+                snapshot = self._snapshots[name] = Snapshot.of(info.path, info, 0, True)
+            if kind == fmt.READ:
+                steps.append(Step(flags, pause_ns / 1e9, snapshot, 0, 0, [(start, end)]))
+            else:
+                steps.append(Step(flags, pause_ns / 1e9, snapshot, first, second, []))
+
+    def _moved(self, ids: Integers, offsets: Integers) -> Integers:
+        """Where offsets are in the miniature: how many kept bytes come before each."""
+        if self._stride == 1:
+            return offsets
+        region = self._region
+        shift = (ids + self._phase) % self._stride * region
+        periods, within = np.divmod(offsets + shift, region * self._stride)
+        moved: Integers = periods * region + np.minimum(within, region) - np.minimum(shift, region)
+        return moved

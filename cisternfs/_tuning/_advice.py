@@ -1,0 +1,198 @@
+"""What to set, why, and what else the trace shows."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cistern_cache.simulator import Outcome, Setup
+from cisternfs._tuning._search import MIB, Budget, Search
+from cisternfs._tuning._study import Study
+from cisternfs._tuning._words import count, seconds, size
+
+_PRICE_PER_THOUSAND = 0.0004
+"""Dollars for reads of Standard storage, which are Class B operations."""
+_DISK_FOLDER = "~/.cache/cisternfs"
+_IDLE_SHARE = 0.05
+# Variable, field, and what it is called in a sentence.
+_TUNED = (
+    ("GCS_READ_CACHE_BLOCK_SIZE_MB", "block_bytes", "blocks of {}"),
+    ("GCS_READ_CACHE_MAX_SIZE_MB", "max_bytes", "a cache of {}"),
+    ("GCS_READ_CACHE_POLICY", "policy", "the {} policy"),
+    ("GCS_READ_AHEAD_MB", "read_ahead_bytes", "{} of read-ahead"),
+    ("GCS_MAX_CONNECTIONS", "max_connections", "{} connections"),
+)
+
+
+class Forecast(NamedTuple):
+    setup: Setup
+    env: dict[str, str]
+    outcome: Outcome
+    error: Outcome | None
+    reuse_hit_rate: float
+    """The hit rate with read-ahead off, which is the one to compare with the best."""
+    best_hit_rate: float
+
+
+@dataclass(frozen=True)
+class Advice:
+    study: Study
+    budget: Budget
+    processes: int
+    """How many shared one machine's memory."""
+    price_per_thousand: float
+    current: Forecast
+    recommended: Forecast
+    reasons: dict[str, str]
+    """By variable."""
+    notes: dict[str, str]
+    """By a name that programs can test for."""
+
+    def dollars(self, outcome: Outcome) -> float:
+        return outcome.requests * self.price_per_thousand / 1000
+
+
+def advise(
+    study: Study,
+    memory_bytes: int | None = None,
+    disk_bytes: int | None = None,
+    price_per_thousand: float | None = None,
+) -> Advice:
+    """`memory_bytes` and `disk_bytes` are what all processes on one machine may use together."""
+    trace, current = study.trace, study.current
+    price = _PRICE_PER_THOUSAND if price_per_thousand is None else price_per_thousand
+    processes = trace.most_streams_at_once()
+    if memory_bytes is None:
+        in_use = processes * (current.cache.max_bytes + current.cache.read_ahead_bytes)
+        memory_bytes = max(min(each.memory_bytes for each in trace.processes) // 4, in_use)
+    disk_bytes = current.disk_bytes if disk_bytes is None else disk_bytes // MIB * MIB
+    budget = Budget(memory_bytes // processes, disk_bytes)
+    search = Search(study, budget)
+    best = search.best()
+    before = _forecast(study, None)
+    after = before if best == current else _forecast(study, best)
+    notes = _trace_notes(study) | _capacity_notes(study, search, best, budget, processes)
+    reasons = _reasons(study, search, best, after.env)
+    return Advice(study, budget, processes, price, before, after, reasons, notes)
+
+
+def _forecast(study: Study, setup: Setup | None) -> Forecast:
+    outcome, error = study.predict(setup)
+    setup = setup or study.current
+    env = {}
+    for variable, name, _ in _TUNED:
+        value = getattr(setup.cache, name)
+        env[variable] = _in_mib(value) if name.endswith("_bytes") else str(value)
+    if setup.disk_bytes:
+        env["GCS_READ_CACHE_DIR"] = study.disk_folder or _DISK_FOLDER
+        env["GCS_READ_CACHE_DISK_SIZE_MB"] = _in_mib(setup.disk_bytes)
+    elif study.current.disk_bytes:
+        env["GCS_READ_CACHE_DIR"] = ""
+    reuse = study.predict(setup.changed(read_ahead_bytes=0)).outcome.hit_rate
+    # Belady's rule counts blocks, not bytes, and keeps every block it fetches: it can lose narrowly.
+    return Forecast(setup, env, outcome, error, reuse, max(study.best_hit_rate(setup), reuse))
+
+
+def _in_mib(amount: int) -> str:
+    return repr(amount / MIB).removesuffix(".0")
+
+
+def _reasons(study: Study, search: Search, best: Setup, env: dict[str, str]) -> dict[str, str]:
+    current, reasons = study.current, {}
+    for variable, name, phrase in _TUNED:
+        old, new = getattr(current.cache, name), getattr(best.cache, name)
+        was, now = (phrase.format(size(v) if name.endswith("_bytes") else v) for v in (old, new))
+        undone = best.changed(**{name: old})
+        if new == old:
+            reasons[variable] = f"Keep {now}: nothing else within the budget does clearly better."
+        elif not search.fits(undone) and not search.beats(best, undone):
+            reasons[variable] = f"Use {now}, since {was} would go over the memory you gave."
+        else:
+            reasons[variable] = f"Use {now} instead of {was}, {_gain(study, best, undone)}."
+    if best.disk_bytes:
+        gain = _gain(study, best, best.changed(disk_bytes=0))
+        reasons["GCS_READ_CACHE_DIR"] = f"Let processes share a tier on a local SSD, {gain}."
+        enough = best.disk_bytes < search.budget.disk_bytes or best.disk_bytes == current.disk_bytes
+        reasons["GCS_READ_CACHE_DISK_SIZE_MB"] = (
+            f"Give it {size(best.disk_bytes)}: more within the budget would not help."
+            if enough
+            else f"Give it all of the {size(best.disk_bytes)} that you offered."
+        )
+    elif "GCS_READ_CACHE_DIR" in env:
+        reasons["GCS_READ_CACHE_DIR"] = "Turn the disk tier off, since you gave it no room."
+    return reasons
+
+
+def _gain(study: Study, setup: Setup, other: Setup) -> str:
+    new, old = (study.predict(each).outcome for each in (setup, other))
+    if new.wait_seconds < 0.97 * old.wait_seconds:
+        return f"which cuts waiting from {seconds(old.wait_seconds)} to {seconds(new.wait_seconds)}"
+    if new.fetched_bytes < 0.97 * old.fetched_bytes:
+        return f"which fetches {size(new.fetched_bytes)} instead of {size(old.fetched_bytes)}"
+    if new.requests < 0.97 * old.requests:
+        return f"which makes {count(new.requests)} requests instead of {count(old.requests)}"
+    return "which does about as well"
+
+
+def _capacity_notes(
+    study: Study, search: Search, best: Setup, budget: Budget, processes: int
+) -> dict[str, str]:
+    notes = {}
+    ample = max(search.ample_bytes(), best.cache.max_bytes)
+    if search.beats(unlimited := best.changed(max_bytes=ample), best):
+        notes["more_memory_helps"] = (
+            f"Memory is the limit, at {size(budget.memory_bytes)} for each of "
+            f"{count(processes, 'process')}: a larger --memory would let the cache keep all that "
+            f"is read again, {_gain(study, unlimited, best)}."
+        )
+    else:
+        why = "what is read again fits already"
+        if study.trace.read_bytes < 1.05 * study.trace.touched_bytes:
+            why = "the job reads hardly anything twice"
+        elif study.guess(unlimited).fetched_bytes < 0.9 * study.guess(best).fetched_bytes:
+            why = "it would fetch less, but the job would hardly wait less"
+        elif study.guess(best).fetched_bytes > 1.5 * study.trace.touched_bytes and processes > 1:
+            why = "the repeated fetches are by different processes, which do not share RAM"
+        notes["more_cache_would_not_help"] = f"More cache would not help: {why}."
+    tiered = best.changed(disk_bytes=ample)
+    if budget.disk_bytes < ample and search.beats(tiered, best):
+        notes["more_disk_helps"] = (
+            f"With {'more' if budget.disk_bytes else 'a local'} disk (--disk), each machine could "
+            f"fetch everything just once, {_gain(study, tiered, best)}."
+        )
+    return notes
+
+
+def _trace_notes(study: Study) -> dict[str, str]:
+    trace, notes = study.trace, {}
+    batches, waited, busy = map(sum, zip(*(each.loader for each in trace.processes), strict=True))
+    if batches and waited + busy:
+        share, stalled = waited / (waited + busy), sum(study.waits().values())
+        fact = f"DeviceLoader's consumer waited for data {share:.1%} of the time"
+        if share < _IDLE_SHARE:
+            notes["storage_is_not_the_bottleneck"] = f"Storage is not the bottleneck: {fact}."
+        elif stalled < 0.2 * waited:
+            notes["storage_is_not_the_bottleneck"] = (
+                f"Storage is not the bottleneck: {fact} ({seconds(waited)}), but reads waited only "
+                f"{seconds(stalled)}. Look at decoding, or add loader workers."
+            )
+        else:
+            notes["loader_waits"] = f"{fact} ({seconds(waited)})."
+    if (sampled := study.sampled_share) is not None:
+        measured, predicted = study.measured(), study.predict(None).outcome
+        off = abs(predicted.fetched_bytes / max(measured.fetched_bytes, 1) - 1)
+        notes["sampled"] = (
+            f"The trace is long, so the figures come from samples with {sampled:.1%} of its data; "
+            f"± is two standard errors. For the recorded settings they put the bytes fetched "
+            f"within {off:.1%} of what was measured, and waiting is scaled to match."
+        )
+    if len({(stream.settings, stream.disk_bytes) for stream in trace.streams.values()}) > 1:
+        notes["mixed_settings"] = (
+            "The processes had different settings. The current figures use each one's own."
+        )
+    if cut := sum(each.cut_short for each in trace.processes):
+        notes["cut_short"] = f"Cut short or damaged, and used as far as sound: {count(cut, 'file')}."
+    if full := sum(each.full for each in trace.processes):
+        notes["full"] = (
+            f"Stopped at GCS_READ_CACHE_TRACE_SIZE_MB, so missing the end of the job: "
+            f"{count(full, 'file')}."
+        )
+    return notes
