@@ -47,6 +47,7 @@ CloseHook = ctypes.CFUNCTYPE(c_int, c_void_p, c_int)
 
 # Options that pycurl keeps to itself.
 ERRORBUFFER = 10010
+SSL_CTX_FUNCTION = 20108
 SUPPRESS_CONNECT_HEADERS = 265
 XFERINFODATA = 10057
 ERROR_SIZE = 256

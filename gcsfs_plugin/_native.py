@@ -14,8 +14,11 @@ import pycurl
 
 from filesystem_api.buffers import address_of
 from gcsfs_plugin import _libcurl as c
+from gcsfs_plugin import _openssl
 from gcsfs_plugin._connection import LARGEST_HEAD_BYTES, Connection
 from gcsfs_plugin._http import Headers, Request
+from gcsfs_plugin._options import Options
+from gcsfs_plugin._trust import Trust
 
 
 class NativeConnection(Connection):
@@ -43,6 +46,14 @@ class NativeConnection(Connection):
             c.setopt(self._easy, option, pointer)
         self._set(pycurl.NOPROGRESS, 0)
         self._set(c.SUPPRESS_CONNECT_HEADERS, 1)
+
+    def configure(self, options: Options, trust: Trust) -> None:
+        super().configure(options, trust)
+        hook = _openssl.shared_trust_hook(trust)
+        if hook is not None and not c.setopt(self._easy, c.SSL_CTX_FUNCTION, hook):
+            self._hooks[c.SSL_CTX_FUNCTION] = hook
+            self._set(pycurl.CAINFO, None)
+            self._set(pycurl.CAPATH, None)
 
     def first_byte_seconds(self) -> float:
         c.getinfo(self._easy, pycurl.STARTTRANSFER_TIME, byref(self._seconds))
@@ -92,6 +103,7 @@ class NativeConnection(Connection):
             self._document.value = None
 
     def _perform(self) -> tuple[int, str]:
+        _openssl.note_thread()
         if code := c.perform(self._easy):
             return code, (self._explanation.value or c.strerror(code)).decode(errors="replace")
         return 0, ""

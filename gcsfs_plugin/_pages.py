@@ -93,7 +93,8 @@ def list_pages(client: Client, bucket: str, query: Query) -> Iterator[Resource]:
 def split_points(names: Sequence[str], fixed: int, end: str | None) -> list[str]:
     """Guess ascending boundaries, a page or more apart, between the last of `names` and `end`.
 
-    `names` are a sorted sample of two pages. The first `fixed` characters are the same in the whole listing.
+    `names` are a sorted sample of two pages. Their first `fixed` characters are the same in the
+    whole listing.
     """
     first, last = names[0], names[-1]
     shared = len(os.path.commonprefix([first, last]))  # noqa: RUF071 (by character is meant)

@@ -108,4 +108,4 @@ class StallWatch:
 def stall_delay(first_byte_seconds: Collection[float]) -> float:
     """How long a read may stay quiet while others finish, given how long recent ones took."""
     ordered = sorted(first_byte_seconds) or [0.1]
-    return max(_USUAL_WAITS * ordered[len(ordered) * 9 // 10], _SHORTEST_DELAY_SECONDS)
+    return max(_USUAL_WAITS * ordered[len(ordered) * 3 // 4], _SHORTEST_DELAY_SECONDS)

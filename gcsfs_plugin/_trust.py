@@ -36,7 +36,7 @@ def find_trust() -> Trust:
             raise StatusError(Code.INVALID_ARGUMENT, f"{name} names {missing!r}, which is missing")
     if bundles or folders:
         return Trust(bundles[0] if bundles else None, b":".join(folders) or None)
-    # A folder is read on demand, while each connection parses a bundle whole: 7 ms and 0.9 MiB.
+    # A folder is read on demand, while a bundle is parsed whole.
     if any(glob.iglob(f"{_SYSTEM_FOLDER}/*.0")):
         return Trust(folder=os.fsencode(_SYSTEM_FOLDER))
     for bundle in _SYSTEM_BUNDLES:
