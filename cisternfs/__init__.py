@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from filesystem_api import DataLossError, ObjectChangedError
 
 if TYPE_CHECKING:
+    from cisternfs import data
     from cisternfs._engine import stats
     from cisternfs._fsspec._gcs import CisternFileSystem
     from cisternfs._local_path import local_path
@@ -23,6 +24,7 @@ __all__ = [
     "CisternFileSystem",
     "DataLossError",
     "ObjectChangedError",
+    "data",
     "gopen",
     "iter_tensors",
     "load_into",
@@ -38,6 +40,7 @@ __all__ = [
 # is its module's last part is the module itself.
 _MODULES = {
     "CisternFileSystem": "_fsspec._gcs",
+    "data": "data",
     "gopen": "_register",
     "iter_tensors": "tensors",
     "load_into": "tensors",

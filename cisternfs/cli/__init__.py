@@ -14,6 +14,7 @@ _COMMANDS = {
     "demo": "_demo:demo",
     "load": "_load:load",
     "warm": "_warm:warm",
+    "index": "_index:index",
     "cache": "_cache:cache",
     "plugins": "_plugins:plugins",
     "emulator": "_emulator:emulator",

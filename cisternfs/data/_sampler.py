@@ -1,0 +1,192 @@
+"""`ArraySampler`: a rank's indices, each of which knows the ones that follow it.
+
+An epoch is one order of all the samples, and rank r of R takes every Rth from position r. After k
+steps the ranks together have therefore used the first k * R, at any world size, and that one count
+is the whole state.
+
+The sampler runs in the rank's own process, but reads and caches are in its loader workers. So each
+index carries its route there, and the dataset works out what it will be asked for next.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from cisternfs.data._order import key_of, permuted
+from cisternfs.data._plans import per_rank
+from cisternfs.data._ranks import Ranks, whole_number
+from cisternfs.data._states import check_state, new_state, still_applies
+
+_KIND = "ArraySampler"
+_FIELDS = {"data": str, "epoch": int, "samples": int, "finished": bool}
+_BLOCK = 4096
+
+
+class Route(NamedTuple):
+    """The indices of one rank's pass."""
+
+    size: int
+    key: int | None
+    first: int
+    world_size: int
+    steps: int
+
+    def indices(self, step: int, count: int) -> list[int]:
+        steps = np.arange(step, min(step + count, self.steps), dtype=np.int64)
+        positions = (self.first + steps * self.world_size) % self.size
+        order = positions if self.key is None else permuted(positions, self.size, self.key)
+        indices: list[int] = order.tolist()
+        return indices
+
+
+class RoutedIndex(int):
+    route: Route
+    step: int
+
+    def __new__(cls, value: int, route: Route, step: int) -> Self:
+        index = super().__new__(cls, value)
+        index.route, index.step = route, step
+        return index
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (int(self), self.route, self.step)
+
+
+@dataclass
+class _Position:
+    epoch: int
+    samples: int = 0
+    """Of this epoch, over all ranks."""
+    finished: bool = False
+
+
+class ArraySampler:
+    """Made by `ArrayDataset.sampler`. Until `set_epoch` is called, each pass is the next epoch."""
+
+    def __init__(
+        self,
+        size: int,
+        fingerprint: str,
+        shuffle: bool,
+        seed: int,
+        rank: int | None,
+        world_size: int | None,
+        pad: bool,
+    ) -> None:
+        self._size = size
+        self._seed = whole_number("seed", seed, None) if shuffle else None
+        self._data = f"{key_of(fingerprint, size, str(self._seed)):016x}"
+        self._ranks = Ranks(rank, world_size)
+        self._pad = pad
+        self._chosen: int | None = None
+        self._loaded: _Position | None = None  # For the next pass.
+        self._position: _Position | None = None  # Of the latest pass.
+        len(self)
+
+    def __len__(self) -> int:
+        """This rank's samples in a whole epoch."""
+        self._ranks.refresh()
+        world_size = self._ranks.world_size
+        if not (count := per_rank(self._size, world_size, self._pad)):
+            raise ValueError(
+                f"{self._size} samples are too few for {world_size} ranks, unless pad=True"
+            )
+        return count
+
+    def __iter__(self) -> Iterator[int]:
+        self._ranks.refresh()
+        return _Indices(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._chosen = whole_number("epoch", epoch)
+        if self._position is not None and self._position.epoch != epoch:
+            self._position = None
+
+    def seek(self, samples: int, epoch: int = 0) -> int:
+        """Start the next pass after this many samples, over all ranks, from the start of `epoch`.
+
+        Returns the epoch that they end in.
+        """
+        length = len(self) * self._ranks.world_size
+        epochs, samples = divmod(whole_number("samples", samples), length)
+        self._loaded = _Position(whole_number("epoch", epoch) + epochs, samples)
+        return self._loaded.epoch
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the last index handed out. It is the same on every rank."""
+        return self._saved(self._loaded or self._position or self._upcoming())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Have the next pass go on from a position saved at any world size."""
+        check_state(state_dict, _KIND, _FIELDS)
+        if state_dict["data"] != self._data:
+            raise ValueError(
+                "cannot resume: the state was saved with other files, or another window, stride, "
+                "shuffle or seed"
+            )
+        self._loaded = _Position(state_dict["epoch"], state_dict["samples"], state_dict["finished"])
+
+    def _saved(self, position: _Position) -> dict[str, Any]:
+        return new_state(_KIND, data=self._data, **vars(position))
+
+    def _upcoming(self) -> _Position:
+        loaded, chosen = self._loaded, self._chosen
+        if (
+            loaded
+            and still_applies(loaded.epoch, chosen)
+            and (chosen is not None or not loaded.finished)
+        ):
+            return loaded
+        latest = loaded or self._position
+        return _Position((latest.epoch + 1 if latest else 0) if chosen is None else chosen)
+
+    def _begin(self, position: _Position) -> Route:
+        self._loaded, self._position = None, position
+        rank, world_size = self._ranks.rank, self._ranks.world_size
+        key = None if self._seed is None else key_of("indices", self._seed, position.epoch)
+        left = 0 if position.finished else max(self._size - position.samples, 0)
+        steps = per_rank(left, world_size, self._pad)
+        return Route(self._size, key, position.samples + rank, world_size, steps)
+
+
+class _Indices(Iterator[int]):
+    """Loaders make iterators that they never use, so one begins its pass only when it is asked
+    for an index, or given a state.
+    """
+
+    def __init__(self, sampler: ArraySampler) -> None:
+        self._sampler = sampler
+        self._pass: tuple[_Position, Route] | None = None
+        self._step = 0
+        self._block: list[int] = []
+
+    def __next__(self) -> int:
+        position, route = self._pass or self._begin(self._sampler._upcoming())
+        step = self._step
+        if step >= route.steps:
+            position.finished = True
+            raise StopIteration
+        if not step % _BLOCK:
+            self._block = route.indices(step, _BLOCK)
+        self._step += 1
+        position.samples += route.world_size
+        return RoutedIndex(self._block[step % _BLOCK], route, step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._sampler._saved(self._pass[0] if self._pass else self._sampler._upcoming())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        sampler = self._sampler
+        sampler.load_state_dict(state_dict)
+        loaded = sampler._loaded
+        assert loaded is not None
+        self._pass = None
+        if still_applies(loaded.epoch, sampler._chosen):
+            self._begin(loaded)
+
+    def _begin(self, position: _Position) -> tuple[_Position, Route]:
+        self._step = 0
+        self._pass = position, self._sampler._begin(position)
+        return self._pass

@@ -1,0 +1,176 @@
+"""Moving nested batches to a device through the pinned ring.
+
+On CUDA, targets are allocated on a stream of their own, so their copies need not wait for the
+training step that is queued on the consumer's. Handing a batch over makes the consumer's stream
+wait for the copies, and tells the allocator that this stream uses the tensors, so that their
+memory is not given to a later batch while kernels still read it.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cisternfs._staging import Device, Event, Ring, Slot, import_torch
+
+MAX_NESTING = 64
+
+_ALIGNMENT = 256
+_TORCH_CODES = "?bhilqBHILQefdFD"
+
+
+class Staged(NamedTuple):
+    batch: Any
+    tensors: list[Any]
+    event: Event | None
+
+
+@functools.cache
+def _allocation_stream(name: str) -> Any:
+    # One for each GPU, since torch's allocator keeps freed memory apart by stream.
+    return import_torch("CUDA").cuda.Stream(name)
+
+
+class Stager:
+    """Made, and `hand_over` called, by the consumer; the rest is for one thread at a time."""
+
+    def __init__(self, device: Device, budget_bytes: int) -> None:
+        self._device = device
+        self._ring = Ring(device, budget_bytes)
+        self._torch: Any = None if device.is_host else import_torch(f"device={device.name!r}")
+        self._cuda: Any = self._torch.cuda if device.name.startswith("cuda") else None
+        self._consumer_stream = self._cuda.current_stream(device.name) if self._cuda else None
+        self._slot: Slot | None = None
+        self._slot_bytes: Any = None
+        self._used = 0
+        self._pairs: list[tuple[Any, Any]] = []  # The copies out of the slot, not yet started.
+        self._tensors: list[Any] = []
+        self._event: Event | None = None
+
+    def adopt_thread(self) -> None:
+        """Have what the source itself does on the GPU ordered as if the consumer had done it."""
+        if self._cuda:
+            self._cuda.set_device(self._device.name)
+            self._cuda.set_stream(self._consumer_stream)
+
+    def stage(self, batch: Any) -> Staged:
+        self._tensors, self._event = [], None
+        moved = _mapped(batch, self._move)
+        self._flush()
+        return Staged(moved, self._tensors, self._event)
+
+    def hand_over(self, staged: Staged) -> Any:
+        self._device.publish(staged.event)
+        if self._cuda:
+            stream = self._cuda.current_stream(self._device.name)
+            for tensor in staged.tensors:
+                tensor.record_stream(stream)
+        return staged.batch
+
+    def close(self) -> None:
+        """Wait for the copies, and release the pinned memory."""
+        self._ring.close()
+        self._slot = self._slot_bytes = None
+        self._pairs, self._tensors = [], []
+
+    def _move(self, leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            leaf = _as_tensor(leaf)
+        if self._device.is_host or not callable(getattr(leaf, "to", None)):
+            return leaf
+        torch = self._torch
+        plain = type(leaf) is torch.Tensor and leaf.is_cpu and leaf.layout is torch.strided
+        if not plain or leaf.requires_grad or leaf.is_quantized or leaf.is_nested:
+            return leaf.to(self._device.name)
+        with self._allocating():
+            target = torch.empty_like(leaf, device=self._device.name)
+        self._tensors.append(target)
+        if target.stride() != leaf.stride() or leaf.is_conj() or leaf.is_neg():
+            leaf = torch.empty_like(target, device="cpu").copy_(leaf)
+        if leaf.numel():
+            flat = [t.as_strided((t.numel(),), (1,)).view(torch.uint8) for t in (target, leaf)]
+            self._send(*flat)
+        return target
+
+    def _send(self, target: Any, source: Any) -> None:
+        """Copy flat bytes. Small tensors share a slot, and a large one takes several in turn."""
+        start, size = 0, len(source)
+        while start < size:
+            if self._slot is None:
+                self._slot, self._used = self._ring.acquire(), 0
+                assert self._slot is not None  # No other is held.
+                self._slot_bytes = self._torch.frombuffer(
+                    self._slot.memory, dtype=self._torch.uint8
+                )
+            length = min(size - start, self._ring.slot_bytes - self._used)
+            part = self._slot_bytes[self._used : self._used + length]
+            part.copy_(source if length == size else source[start : start + length])
+            self._pairs.append((target if length == size else target[start : start + length], part))
+            start += length
+            self._used += length + -length % _ALIGNMENT
+            if self._used >= self._ring.slot_bytes:
+                self._flush()
+
+    def _flush(self) -> None:
+        slot, pairs = self._slot, self._pairs
+        if slot is not None:
+            self._slot, self._pairs = None, []
+            with self._allocating():
+                slot.event = self._event = self._device.copy(pairs)
+            self._ring.release(slot)
+
+    def _allocating(self) -> Any:
+        if not self._cuda:
+            return contextlib.nullcontext()
+        return self._cuda.stream(_allocation_stream(self._device.name))
+
+
+def _as_tensor(array: Any) -> Any:
+    """Convert on every device, the CPU too, so that one script sees the same types on all."""
+    has_torch = sys.modules.get("torch") or importlib.util.find_spec("torch")
+    if not has_torch or not (array.dtype.char in _TORCH_CODES or array.dtype.name == "bfloat16"):
+        return array
+    torch = import_torch("a tensor")
+    array = np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"])
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _mapped(value: Any, move: Callable[[Any], Any], depth: int = 0) -> Any:
+    """Return `value` with its leaves moved and its containers' types kept. It is not changed."""
+    if depth > MAX_NESTING:
+        raise ValueError(f"a batch is nested more than {MAX_NESTING} deep, or contains itself")
+    old: dict[Any, Any]
+    if isinstance(value, Mapping):
+        old = dict(value.items())
+    elif callable(getattr(value, "to", None)):  # A PackedSequence knows what stays on the CPU.
+        return move(value)
+    elif isinstance(value, list | tuple):
+        old = dict(enumerate(value))
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        old = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    else:
+        return move(value)
+    new = {key: _mapped(item, move, depth + 1) for key, item in old.items()}
+    return value if all(new[key] is old[key] for key in old) else _rebuilt(value, new)
+
+
+def _rebuilt(value: Any, items: dict[Any, Any]) -> Any:
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(items.values())
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return items
+    clone = copy.copy(value)
+    for key, item in items.items():
+        if isinstance(clone, MutableMapping):
+            clone[key] = item
+        else:
+            object.__setattr__(clone, key, item)  # It may be frozen.
+    return clone
