@@ -16,7 +16,7 @@ def program(page):
     return "\n".join(code for skipped, code in BLOCK.findall(page.read_text()) if not skipped)
 
 
-@pytest.mark.parametrize("page", filter(program, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(program, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, gcs_emulator, tmp_path):
     gcs_emulator.create_bucket("my-bucket")
     (tmp_path / "page.py").write_text(program(page))
