@@ -9,10 +9,9 @@ from typing import Any
 from cistern_cache import BlockCache, Reader, cached_filesystem
 from cisternfs import _disk, _gcs_options, _listing, _observe
 from cisternfs._gzip import decoding_cache
+from cisternfs._live import GAUGES
 from cisternfs._settings import KEYWORDS, Settings, chosen_values, fitted_settings
 from filesystem_api import FileInfo, Filesystem, Plugin, registry, split_url
-
-_GAUGES = ("cached_bytes", "ahead_bytes", "concurrency_limit")
 
 
 class Engine:
@@ -27,7 +26,7 @@ class Engine:
         backend = _disk.with_tier(backend, self._settings, self.store)
         self.cache = BlockCache(backend, self._settings.for_cache())
         if recorder is not None:
-            recorder.attach(self.cache)
+            recorder.attach(self.cache, **_observe.tier_context(self._settings))
         self.files = cached_filesystem(self.cache)
         """Every op, through the cache. It deals in stored bytes; `open` decodes."""
         self._decoded = decoding_cache(self.cache)
@@ -113,7 +112,7 @@ def stats() -> dict[str, float]:
 def _count_retired() -> None:
     while _retired:
         counters = _retired.pop().counters()
-        _add(_retired_totals, {name: counters[name] for name in counters if name not in _GAUGES})
+        _add(_retired_totals, {name: counters[name] for name in counters if name not in GAUGES})
 
 
 def _add(totals: dict[str, float], counters: Mapping[str, float]) -> None:

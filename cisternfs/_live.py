@@ -11,7 +11,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ from cistern_cache.trace import repeat
 VERSION = 1
 KEPT_SECONDS = 600
 """How long the figures of a process that has ended are still shown."""
+GAUGES = ("cached_bytes", "ahead_bytes", "concurrency_limit")
+"""The figures that are levels rather than running totals."""
 _INTERVAL_SECONDS = 1.0
 _SILENCE_SECONDS = 10
 _LARGEST_BYTES = 1 << 16
@@ -31,6 +33,7 @@ class Process(NamedTuple):
     pid: int
     running: bool
     stats: dict[str, float]
+    file: str
 
 
 class _Publisher:
@@ -93,9 +96,28 @@ def processes(folders: Iterable[str]) -> list[Process]:
             if record["version"] == VERSION:
                 running = not record["ended"] and age < _SILENCE_SECONDS
                 found[path.name] = Process(
-                    str(record["host"]), int(record["pid"]), running, figures
+                    str(record["host"]), int(record["pid"]), running, figures, path.name
                 )
     return sorted(found.values(), key=lambda process: process[:2])
+
+
+def totals(found: Iterable[Process]) -> dict[str, float]:
+    """The sum of their figures. A process that has ended holds nothing."""
+    summed: dict[str, float] = {}
+    for process in found:
+        for name, value in process.stats.items():
+            counts = process.running or name not in GAUGES
+            summed[name] = summed.get(name, 0) + value * counts
+    read = summed.get("read_bytes")
+    return summed | {"hit_rate": summed.get("hit_bytes", 0) / read if read else 0.0}
+
+
+def rates(before: Iterable[Process], after: Sequence[Process], seconds: float) -> dict[str, float]:
+    """How much each running total has grown in a second, whichever processes came or went."""
+    staying = {process.file for process in after}
+    old, new = totals(each for each in before if each.file in staying), totals(after)
+    growing = [name for name in new if name not in (*GAUGES, "hit_rate")]
+    return {name: (new[name] - old.get(name, 0)) / seconds for name in growing}
 
 
 def _own_files(folders: Iterable[str]) -> Iterator[tuple[Path, float]]:

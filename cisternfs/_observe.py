@@ -1,11 +1,12 @@
 """What a process tells the outside as it runs: its trace, and its live figures."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from cistern_cache.trace import Journal, Recorder, TimedFilesystem, journal_for
-from cisternfs import _live
+from cisternfs import _disk, _live
 from cisternfs._memory import memory_limit
 from cisternfs._settings import Settings, chosen_values
 from filesystem_api import Capability, Filesystem, Plugin
@@ -23,6 +24,18 @@ def observed_backend(
         return Filesystem(plugin, options), None
     recorder = journal.new_recorder()
     return TimedFilesystem(plugin, options, recorder), recorder
+
+
+def tier_context(settings: Settings) -> dict[str, Any]:
+    """What a trace says of the disk tier."""
+    if not _disk.is_on(settings):
+        return {}
+    from cistern_cache.disk import status
+
+    size = settings.read_cache_disk_bytes
+    with contextlib.suppress(OSError):  # A tier that cannot be used holds nothing.
+        size = size or status(_disk.ledger_for(settings)).max_bytes
+    return {"disk_bytes": size or 0, "disk_folder": settings.read_cache_dir}
 
 
 def note_batch(waited_seconds: float, busy_seconds: float) -> None:

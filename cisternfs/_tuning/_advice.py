@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cistern_cache.simulator import Outcome, Setup
 from cisternfs._tuning._search import MIB, Budget, Search
 from cisternfs._tuning._study import Study
-from cisternfs._tuning._words import count, seconds, size
+from cisternfs._words import count, seconds, size
 
 _PRICE_PER_THOUSAND = 0.0004
 """Dollars for reads of Standard storage, which are Class B operations."""
@@ -189,7 +189,9 @@ def _trace_notes(study: Study) -> dict[str, str]:
             "The processes had different settings. The current figures use each one's own."
         )
     if cut := sum(each.cut_short for each in trace.processes):
-        notes["cut_short"] = f"Cut short or damaged, and used as far as sound: {count(cut, 'file')}."
+        notes["cut_short"] = (
+            f"Cut short or damaged, and used as far as sound: {count(cut, 'file')}."
+        )
     if full := sum(each.full for each in trace.processes):
         notes["full"] = (
             f"Stopped at GCS_READ_CACHE_TRACE_SIZE_MB, so missing the end of the job: "

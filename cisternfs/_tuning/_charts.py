@@ -7,7 +7,7 @@ from html import escape
 import numpy as np
 
 from cistern_cache.simulator import Picture
-from cisternfs._tuning._words import seconds, size
+from cisternfs._words import seconds, size
 
 CELLS = (150, 40)
 """Of an offset picture: across and up."""

@@ -7,7 +7,7 @@ from cisternfs._tuning import _charts
 from cisternfs._tuning._advice import Advice
 from cisternfs._tuning._report import HEADINGS, exports, summary, table
 from cisternfs._tuning._search import BLOCK_SIZES, MIB
-from cisternfs._tuning._words import seconds, size
+from cisternfs._words import seconds, size
 
 _HOTTEST = 4
 _HEAD = """<!doctype html>
@@ -54,7 +54,9 @@ def page(advice: Advice) -> str:
     )
     headings = "".join(f"<th>{each}</th>" for each in HEADINGS)
     notes = "".join(f'<p class="note">{escape(note)}</p>' for note in advice.notes.values())
-    lines = (f"<i>{escape(each)}</i>" if each[0] == "#" else escape(each) for each in exports(advice))
+    lines = (
+        f"<i>{escape(each)}</i>" if each[0] == "#" else escape(each) for each in exports(advice)
+    )
     commands = "\n".join(lines)
     capacities = _capacities(advice)
     return f"""{_HEAD}<h1>cisternfs tune</h1>

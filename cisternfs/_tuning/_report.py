@@ -1,13 +1,12 @@
 """Advice as text and as JSON."""
 
-import math
 import shlex
 from collections.abc import Callable
 from typing import Any
 
 from cistern_cache.simulator import Outcome
 from cisternfs._tuning._advice import Advice, Forecast
-from cisternfs._tuning._words import count, dollars, seconds, size
+from cisternfs._words import count, dollars, seconds, size
 
 HEADINGS = ("", "measured", "current", "recommended")
 
@@ -17,9 +16,9 @@ def summary(advice: Advice) -> list[str]:
     processes = len({stream.process.path for stream in trace.streams.values()})
     hosts = len({process.host for process in trace.processes})
     rate = f"{network.connection_rate / 1e6:,.0f} MB/s a connection"
-    rate += "" if network.rate_measured else " (assumed)"
-    if math.isfinite(network.machine_rate):
-        rate += f", {network.machine_rate / 1e6:,.0f} MB/s in all"
+    rate += "" if network.connection_rate_measured else " (assumed)"
+    rate += f", {network.machine_rate / 1e6:,.0f} MB/s in all"
+    rate += "" if network.machine_rate_measured else " (assumed)"
     disk = size(advice.budget.disk_bytes) + " of" if advice.budget.disk_bytes else "no"
     return [
         f"{count(trace.reads, 'read')} of {size(trace.read_bytes)} in all, by "
@@ -99,10 +98,7 @@ def as_json(advice: Advice) -> dict[str, Any]:
             "read_bytes": study.trace.read_bytes,
             "sampled_share": study.sampled_share,
         },
-        "network": {
-            **network._asdict(),
-            "machine_rate": network.machine_rate if math.isfinite(network.machine_rate) else None,
-        },
+        "network": network._asdict(),
         "budget": {
             "processes_at_once": advice.processes,
             "memory_bytes_per_process": advice.budget.memory_bytes,

@@ -85,7 +85,10 @@ class Search:
             option = chosen.changed(**{name: was[name]})
             if self.fits(option) and not self.beats(best, option):
                 chosen = option
-        for name, size in (("max_bytes", chosen.cache.max_bytes), ("disk_bytes", chosen.disk_bytes)):
+        for name, size in (
+            ("max_bytes", chosen.cache.max_bytes),
+            ("disk_bytes", chosen.disk_bytes),
+        ):
             # The least that does as well, by halving the ratio between too little and enough.
             low, high = max(was[name], MIB), size
             while high > low * 1.2:

@@ -37,7 +37,9 @@ def trace_files(
 
 
 def _local(source: str) -> Iterator[tuple[str, Path]]:
-    matches = sorted(glob.glob(source)) if has_magic(source) and not os.path.exists(source) else None
+    matches = (
+        sorted(glob.glob(source)) if has_magic(source) and not os.path.exists(source) else None
+    )
     for path in map(Path, [source] if matches is None else matches):
         if path.is_dir():
             yield from ((each.name, each) for each in sorted(path.rglob(f"*{SUFFIX}")))

@@ -16,6 +16,10 @@ _COMMANDS = {
     "warm": "_warm:warm",
     "index": "_index:index",
     "cache": "_cache:cache",
+    "tune": "_tune:tune",
+    "stats": "_stats:stats",
+    "config": "_config:config",
+    "doctor": "_doctor:doctor",
     "plugins": "_plugins:plugins",
     "emulator": "_emulator:emulator",
 }
@@ -47,7 +51,7 @@ def _app() -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command(name)(command)
+            app.command(name, cls=getattr(command, "command_class", None))(command)
     return app
 
 

@@ -1,5 +1,6 @@
 """Showing names, sizes and progress to a person."""
 
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -9,6 +10,14 @@ if TYPE_CHECKING:
 def printable(text: str) -> str:
     """Escape control characters, so that an object's name cannot drive the terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def print_columns(rows: Iterable[Sequence[str]]) -> None:
+    """Line cells up, never wrapping or shortening one, so that the output can be searched."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip(), flush=True)
 
 
 def format_bytes(size: float) -> str:

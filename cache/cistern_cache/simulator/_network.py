@@ -14,6 +14,8 @@ from cistern_cache.simulator._trace import Trace
 
 _USUAL_LATENCY_SECONDS = 0.04
 _USUAL_RATE = 200e6
+_USUAL_MACHINE_RATE = 1.25e9  # 10 Gbit/s.
+_LEAST_SLOWDOWN = 0.1
 _MOST_REQUESTS = 20_000
 
 
@@ -21,10 +23,12 @@ class Network(NamedTuple):
     latency_seconds: float = _USUAL_LATENCY_SECONDS
     connection_rate: float = _USUAL_RATE
     """Bytes a second."""
-    machine_rate: float = math.inf
-    """For all connections together. Infinite if the job never came near a limit."""
-    rate_measured: bool = False
+    machine_rate: float = _USUAL_MACHINE_RATE
+    """For all connections together."""
+    connection_rate_measured: bool = False
     """False if the requests were too alike in size to tell latency from transfer."""
+    machine_rate_measured: bool = False
+    """False if the job never came near a limit."""
 
 
 def fit_network(trace: Trace) -> Network:
@@ -37,8 +41,8 @@ def fit_network(trace: Trace) -> Network:
     lengths = timings[:, 2]
     network = _fit_connection(began, took, lengths)
     alone = network.latency_seconds + lengths / network.connection_rate
-    if (took - alone).sum() < 0.1 * alone.sum() or not lengths.any():
-        return network
+    crowded = (took - alone).sum() >= _LEAST_SLOWDOWN * alone.sum()
+    goal = took.sum() if crowded else (1 + _LEAST_SLOWDOWN / 4) * alone.sum()
 
     def total_seconds(rate: float) -> float:
         queued = np.cumsum(lengths / rate)
@@ -46,14 +50,19 @@ def fit_network(trace: Trace) -> Network:
         return float(np.maximum(np.maximum.accumulate(ready) + queued - began, alone).sum())
 
     # The link carried at least what it was seen to, whatever else slowed requests down.
-    low, high = max(lengths.sum() / (began + took).max(), network.connection_rate), 1e11
-    if total_seconds(low) < took.sum():
-        slowdown = float(took.sum() - alone.sum()) / len(took)
-        return network._replace(latency_seconds=network.latency_seconds + slowdown)
+    low, high = float(max(lengths.sum() / (began + took).max(), network.connection_rate)), 1e11
+    if total_seconds(low) < goal:
+        slowdown = float(took.sum() - alone.sum()) / len(took) if crowded else 0.0
+        return network._replace(
+            latency_seconds=network.latency_seconds + slowdown,
+            machine_rate=max(low, _USUAL_MACHINE_RATE),
+        )
     for _ in range(20):
         middle = math.sqrt(low * high)
-        low, high = (middle, high) if total_seconds(middle) > took.sum() else (low, middle)
-    return network._replace(machine_rate=high)
+        low, high = (middle, high) if total_seconds(middle) > goal else (low, middle)
+    if crowded:
+        return network._replace(machine_rate=high, machine_rate_measured=True)
+    return network._replace(machine_rate=max(high, _USUAL_MACHINE_RATE))
 
 
 def _fit_connection(began: np.ndarray, took: np.ndarray, lengths: Integers) -> Network:
@@ -73,7 +82,9 @@ def _fit_connection(began: np.ndarray, took: np.ndarray, lengths: Integers) -> N
         weights = np.sqrt(np.minimum(counts, 16)) / seconds
         slope, latency = np.polyfit(sizes, seconds, 1, w=weights)
         if slope > 0:
-            return Network(max(float(latency), 0.0), float(1 / slope), rate_measured=True)
+            return Network(
+                max(float(latency), 0.0), float(1 / slope), connection_rate_measured=True
+            )
     size, duration = sizes[counts.argmax()], seconds[counts.argmax()]
     rate = max(_USUAL_RATE, 2 * size / duration)
     return Network(float(duration - size / rate), float(rate))

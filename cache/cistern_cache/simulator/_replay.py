@@ -230,7 +230,7 @@ class _Player:
                 wanted = (spans[0][0], None if flags & fmt.OPEN_END else spans[0][1], manner)
             self._sought[path] = snapshot
             found = functools.partial(self._read, step, manner)
-            self._lookups._ask(call, found, path, None, False, wanted)
+            self._lookups._ask(call, found, path, None, wanted)
         else:
             self._read(step, manner, call, snapshot)
         return call

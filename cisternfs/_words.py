@@ -1,4 +1,4 @@
-"""Figures as the report writes them. Sizes are binary, like the settings."""
+"""Figures as the diagnostic commands write them. Sizes are binary, like the settings."""
 
 import humanfriendly
 

@@ -1,0 +1,203 @@
+"""The checks of `cisternfs doctor`. They read from the store, and never write to it."""
+
+import contextlib
+import importlib.util
+import itertools
+import os
+import shutil
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from cistern_cache import disk
+from cisternfs import _disk, _environment, _gcs_options
+from cisternfs._engine import Engine, resolve
+from cisternfs._listing import has_magic
+from cisternfs._settings import MIB, Settings, chosen_values, fitted_settings
+from cisternfs._staging import Device, Ring, import_torch, open_device, pinned_bytes
+from cisternfs._words import size
+from filesystem_api import Code, FileInfo, ListOptions, code_of, split_url
+from filesystem_api.buffers import allocate
+
+# So that every read reaches the store, and a dead server is reported in seconds.
+_UNCACHED = {
+    "read_cache_max_size_mb": 0,
+    "read_cache_disk_size_mb": 0,
+    "stat_cache_max_age": 0,
+    "request_connection_timeout_secs": 5,
+    "request_idle_timeout_secs": 10,
+    "retry_deadline_secs": 3,
+}
+_MOST_LISTED = 200
+_PINGS = 5
+_FAR_SECONDS = 0.15
+_SLOW_RATE = 20e6
+_TRANSFER_SECONDS = 0.5
+_NEARER = "run the job in the bucket's region, or set GCS_READ_CACHE_DIR so that it reads once"
+_FIXES = {
+    Code.UNAUTHENTICATED: "run `gcloud auth application-default login`, or give --token a key file",
+    Code.PERMISSION_DENIED: "ask for roles/storage.objectViewer on the bucket",
+    Code.NOT_FOUND: "check the spelling of the bucket and the name",
+    Code.INVALID_ARGUMENT: "correct the URL or the option",
+}
+_UNREACHABLE = "check the network, HTTPS_PROXY, and STORAGE_EMULATOR_HOST or --endpoint-url"
+
+
+class Result(NamedTuple):
+    check: str
+    status: str
+    """ok, warning, failed or skipped."""
+    found: str
+    fix: str = ""
+    figures: Mapping[str, float] = {}
+
+
+def examine(url: str, options: Mapping[str, Any]) -> Iterator[Result]:
+    mistakes = [each.message for each in _environment.findings() if each.is_mistake]
+    for message in mistakes:
+        yield Result("settings", "failed", message, "correct or unset it")
+    if not mistakes:
+        yield Result("settings", "ok", "none is misspelt or invalid")
+    try:
+        settings = fitted_settings(chosen_values({}))
+    except ValueError:
+        return
+    yield from _store(url, options)
+    yield cache_folder(settings)
+    if importlib.util.find_spec("torch") is None:
+        yield Result("pinned memory", "skipped", "PyTorch is not installed")
+    elif not import_torch("pinning").cuda.is_available():
+        yield Result("pinned memory", "skipped", "PyTorch sees no GPU")
+    else:
+        yield pinned_memory(open_device("cuda"), settings.staging_bytes)
+
+
+def cache_folder(settings: Settings) -> Result:
+    check = "cache folder"
+    if not _disk.is_on(settings):
+        return Result(check, "skipped", "there is no disk tier; GCS_READ_CACHE_DIR turns it on")
+    try:
+        status = disk.status(_disk.ledger_for(settings))
+        free = shutil.disk_usage(status.directory).free
+    except OSError as error:
+        fix = "set GCS_READ_CACHE_DIR to a folder of yours on a local disk"
+        return Result(check, "failed", f"{settings.read_cache_dir}: {error.strerror}", fix)
+    found = f"{status.directory} holds {size(status.used_bytes)} of {size(status.max_bytes)}"
+    if status.max_bytes > (room := status.used_bytes + free):
+        fix = f"set GCS_READ_CACHE_DISK_SIZE_MB below {room // MIB}, or free some space"
+        return Result(check, "warning", f"{found}, but only {size(free)} is free", fix)
+    return Result(check, "ok", found)
+
+
+def pinned_memory(device: Device, budget_bytes: int) -> Result:
+    try:
+        with Ring(device, budget_bytes) as ring:
+            while ring.acquire():
+                pass
+            pinned = pinned_bytes()
+    except RuntimeError as error:
+        return Result("pinned memory", "failed", str(error), "lower GCS_STAGING_MB")
+    if not pinned:
+        fix = "raise GCS_STAGING_MB, so that copies overlap downloads"
+        return Result("pinned memory", "warning", f"none is pinned for {device.name}", fix)
+    return Result("pinned memory", "ok", f"pinned {size(pinned)} for {device.name}")
+
+
+def _store(url: str, options: Mapping[str, Any]) -> Iterator[Result]:
+    scheme = split_url(url.removeprefix("cistern::"))[0]
+    who = _identity(options) if scheme in _gcs_options.SCHEMES else "the backend's own"
+    try:
+        engine, path = resolve(url, {**options, **_UNCACHED})
+    except OSError as error:
+        yield _failure("credentials", error)
+        return
+    try:
+        sample = _largest_file(engine, path)
+        if sample is not None:
+            _timed_read(engine, sample, 1)
+    except OSError as error:
+        if code_of(error) is Code.UNAUTHENTICATED:
+            yield _failure("credentials", error)
+        else:
+            answered = code_of(error) in (Code.PERMISSION_DENIED, Code.NOT_FOUND)
+            yield Result("credentials", "ok" if answered else "skipped", who)
+            yield _failure("access", error)
+        return
+    yield Result("credentials", "ok", who)
+    if sample is None:
+        yield Result(
+            "access", "warning", "it has no data to read", "give the URL of a large object"
+        )
+        return
+    yield Result("access", "ok", f"read {engine.files.url(sample.path)} ({size(sample.size)})")
+    try:
+        latency = statistics.median(_timed_read(engine, sample, 1) for _ in range(_PINGS))
+        found, figures = f"{latency * 1000:.1f} ms a request", {"latency_seconds": latency}
+        yield _graded("latency", found, latency > _FAR_SECONDS, figures)
+        yield _bandwidth(engine, sample, latency)
+    except OSError as error:
+        yield _failure("bandwidth", error)
+
+
+def _identity(options: Mapping[str, Any]) -> str:
+    """Never the token itself."""
+    connection = _gcs_options.connection_options(options)
+    token = connection.get("token", "").strip().lower()
+    if token == "anon" or not (
+        token or "googleapis" in connection.get("endpoint_url", "googleapis")
+    ):
+        return "anonymous"
+    if token not in ("", "google_default"):
+        return "from --token"
+    variable = "GOOGLE_APPLICATION_CREDENTIALS"
+    return f"from {variable}" if os.environ.get(variable) else "application default credentials"
+
+
+def _largest_file(engine: Engine, path: str) -> FileInfo | None:
+    try:
+        found = [engine.files.stat(path)]
+    except FileNotFoundError:
+        if not (has_magic(path) and (found := engine.glob(path))):
+            raise
+    if found[0].is_directory:
+        listing = engine.files.list(found[0].path, ListOptions(recursive=True))
+        found = list(itertools.islice(listing, _MOST_LISTED))
+    files = [each for each in found if each.size and not each.is_directory]
+    return max(files, key=lambda each: each.size, default=None)
+
+
+def _timed_read(engine: Engine, info: FileInfo, length: int, parallel: bool = False) -> float:
+    out = allocate(length)
+    with contextlib.closing(engine.cache.backend.new_random_access_file(info.path)) as file:
+        reader = engine.open(info.path, decode=False)
+        if parallel:
+            reader.info()
+        began = time.perf_counter()
+        reader.read_into(0, out) if parallel else file.read(0, out, info.version)
+        return time.perf_counter() - began
+
+
+def _bandwidth(engine: Engine, info: FileInfo, latency: float) -> Result:
+    if info.size < MIB:
+        return Result("bandwidth", "skipped", "measuring it takes an object of 1 MiB or more")
+    for length in (min(info.size, each * MIB) for each in (1, 4, 16, 64)):
+        took = _timed_read(engine, info, length)
+        if took - latency > _TRANSFER_SECONDS / 4 or length == info.size:
+            break
+    rate = length / max(took - latency, took / 10)
+    found, figures = f"{rate / 1e6:,.0f} MB/s on one connection", {"connection_rate": rate}
+    length = min(info.size, int(16 * rate * _TRANSFER_SECONDS), 256 * MIB)
+    if length >= 32 * MIB:
+        figures["parallel_rate"] = length / _timed_read(engine, info, length, parallel=True)
+        found += f"; {figures['parallel_rate'] / 1e6:,.0f} MB/s reading {size(length)} on several"
+    return _graded("bandwidth", found, max(figures.values()) < _SLOW_RATE, figures)
+
+
+def _graded(check: str, found: str, is_poor: bool, figures: Mapping[str, float]) -> Result:
+    return Result(check, "warning" if is_poor else "ok", found, _NEARER * is_poor, figures)
+
+
+def _failure(check: str, error: OSError) -> Result:
+    fix = _FIXES.get(code_of(error), _UNREACHABLE)
+    return Result(check, "failed", error.strerror or str(error), fix)

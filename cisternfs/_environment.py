@@ -1,0 +1,98 @@
+"""What the environment says: each setting's value and source, and variables that go unheeded."""
+
+import difflib
+import os
+from typing import NamedTuple
+
+from cisternfs._settings import FIELDS, MIB, Settings, chosen_values, fitted_settings
+from gcsfs_plugin._options import Options
+
+# Read where they are needed, and without a keyword.
+_OTHERS = ("STORAGE_EMULATOR_HOST", "CISTERNFS_REGISTER", "CISTERNFS_PLUGINS")
+_TENSORFLOW_ONLY = (
+    "GCS_ADDITIONAL_REQUEST_HEADER",
+    "GCS_ALLOWED_BUCKET_LOCATIONS",
+    "GCS_APPEND_MODE",
+    "GCS_INITIAL_TOKENS",
+    "GCS_MATCHING_PATHS_CACHE_MAX_AGE",
+    "GCS_MATCHING_PATHS_CACHE_MAX_ENTRIES",
+    "GCS_READAHEAD_BUFFER_SIZE_BYTES",
+    "GCS_READ_CACHE_DISABLED",
+    "GCS_RESOLVE_REFRESH_SECS",
+    "GCS_THROTTLE_BUCKET_SIZE",
+    "GCS_THROTTLE_TOKEN_RATE",
+    "GCS_TOKENS_PER_REQUEST",
+)
+_UNITS = {"MB": 1 / MIB, "US": 1e6}
+
+
+class Entry(NamedTuple):
+    value: str | float | None
+    """In the variable's own unit. `None`: unset."""
+    source: str
+
+
+class Finding(NamedTuple):
+    variable: str
+    is_mistake: bool
+    message: str
+
+
+def entries() -> dict[str, Entry]:
+    """By variable. One that does not parse is given as it was typed."""
+    fitted, usual, found = fitted_settings({}), Settings(), {}
+    for variable, field in FIELDS.items():
+        value = getattr(fitted, field.name)
+        source = "default" if value == getattr(usual, field.name) else "default, fitted to memory"
+        if value is None:
+            value = getattr(Options, field.name, None)
+        if text := _text(variable):
+            try:
+                value, source = field.metadata["kind"].parse(text), "environment"
+            except (ValueError, OverflowError):
+                value, source = text, "environment, invalid"
+        if isinstance(value, int | float):
+            value = float(f"{value * _UNITS.get(variable.rpartition('_')[2], 1):.12g}")
+            value = int(value) if value.is_integer() else value
+        found[variable] = Entry(value, source)
+    for variable in _OTHERS:
+        text = _text(variable)
+        found[variable] = Entry(text or None, "environment" if text else "default")
+    return found
+
+
+def findings() -> list[Finding]:
+    """No message has the value of an unknown variable, which may be a secret."""
+    found = [
+        Finding(variable, True, f"{variable} is {entry.value!r}, but it takes {kind.accepts}")
+        for variable, entry in entries().items()
+        if entry.source.endswith("invalid") and (kind := FIELDS[variable].metadata["kind"])
+    ]
+    known = [*FIELDS, *_OTHERS]
+    for name in sorted(os.environ):
+        spelling = name.strip().upper()
+        if name in known or not spelling.startswith(("GCS_", "CISTERNFS_")) or not _text(name):
+            continue
+        if name in _TENSORFLOW_ONLY:
+            found.append(Finding(name, False, f"{name} is TensorFlow's, and has no effect here"))
+        elif meant := _meant(spelling, known):
+            found.append(Finding(name, True, f"{name} is not a setting: did you mean {meant}?"))
+        else:
+            found.append(Finding(name, False, f"{name} is not a setting of cisternfs"))
+    if not any(each.is_mistake for each in found):
+        chosen = chosen_values({})
+        if "read_cache_disk_bytes" in chosen and "read_cache_dir" not in chosen:
+            message = "GCS_READ_CACHE_DISK_SIZE_MB turns no disk tier on: GCS_READ_CACHE_DIR does"
+            found.append(Finding("GCS_READ_CACHE_DISK_SIZE_MB", False, message))
+    return found
+
+
+def _meant(spelling: str, known: list[str]) -> str | None:
+    """Compared without their prefixes, which would make all names look alike."""
+    stems = {name.partition("_")[2]: name for name in known}
+    close = difflib.get_close_matches(spelling.partition("_")[2], stems, 1, 0.75)
+    return stems[close[0]] if close else None
+
+
+def _text(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
