@@ -160,10 +160,9 @@ class ArrayDataset:
         batches = max(_AHEAD_PER_CONNECTION * settings.max_connections // count, 1)
         steps = range(step + period, route.steps, period)[: min(batches, room // count)]
         before, self._ahead = self._ahead, {}
-        self._ahead = {
-            (route, at): before.pop((route, at), None) or self._start(route.indices(at, count))
-            for at in steps
-        }
+        for at in steps:
+            started = before.pop((route, at), None)
+            self._ahead[route, at] = started or self._start(route.indices(at, count))
         for unwanted in before.values():
             for transfer in unwanted.transfers:
                 transfer.stop()

@@ -185,14 +185,14 @@ def _list_crowded_folders(engine: Engine, paths: list[str]) -> dict[str, FileInf
 def _expand_braces(path: str) -> list[str]:
     if "{" not in path:
         return [path]
-    from braceexpand import UnbalancedBracesError, braceexpand
+    from braceexpand import braceexpand
 
     # The library builds each range before it gives the first name.
     lengths = (abs(int(last) - int(first)) for first, last in _RANGE.findall(path))
     if path.count("{") <= _MAX_BRACES and max(lengths, default=0) < MAX_BRACE_NAMES:
         try:
             names = list(itertools.islice(braceexpand(path, escape=False), MAX_BRACE_NAMES + 1))
-        except UnbalancedBracesError:
+        except ValueError:  # They are unbalanced, so they are just part of a name.
             return [path]
         if len(names) <= MAX_BRACE_NAMES:
             return names

@@ -44,7 +44,7 @@ class Stager:
         self._device = device
         self._ring = Ring(device, budget_bytes)
         self._torch: Any = None if device.is_host else import_torch(f"device={device.name!r}")
-        self._cuda: Any = self._torch.cuda if device.name.startswith("cuda") else None
+        self._cuda: Any = import_torch("CUDA").cuda if device.name.startswith("cuda") else None
         self._consumer_stream = self._cuda.current_stream(device.name) if self._cuda else None
         self._slot: Slot | None = None
         self._slot_bytes: Any = None

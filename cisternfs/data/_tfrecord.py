@@ -75,7 +75,8 @@ def decode_example(data: bytes) -> dict[str, Any]:
 
 
 def _feature(feature: memoryview) -> Any:
-    kind, values = _BYTES, []
+    kind = _BYTES
+    values: list[memoryview] = []
     for number, body in _messages(feature):
         if number != kind:
             kind, values = number, []
