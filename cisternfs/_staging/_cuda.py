@@ -8,6 +8,7 @@ Memory is pinned by registering it. torch's pinned allocator would round each bu
 of two and keep it locked after the load.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any, cast
@@ -41,6 +42,9 @@ class CudaDevice(Device):
                 _cuda.cudart().cudaHostRegister(address_of(memory), len(memory), _PORTABLE)
             )
         if status:
+            # CUDA keeps the error for the next kernel launch to report: let that launch be ours.
+            with contextlib.suppress(RuntimeError):
+                torch.ones(1, device=self.name)
             raise RuntimeError(
                 f"could not pin {len(memory)} bytes for {self.name} (CUDA error {status}): "
                 "lower GCS_STAGING_MB, or set it to 0 to copy from pageable memory"

@@ -52,7 +52,7 @@ class Placer:
 
     def results(self, load: Load) -> Iterator[tuple[str, Any]]:
         """Yield the tensors of a finished load, ready for the caller's stream, and let go of it."""
-        load.device.publish(self._latest.pop(load.device, None))
+        load.device.publish(self._latest.get(load.device))
         target = self._target(load) if load.results else None
         load.target = load.memory = None
         for name, shape, view in load.results:

@@ -53,9 +53,15 @@ def test_slots_are_pinned_until_the_ring_closes():
     assert not tensor.is_pinned()
 
 
-def test_kept_tensors_are_right_when_the_copy_stream_is_late(
-    bucket, model, assert_same, monkeypatch
-):
+def test_a_failed_pin_leaves_no_error_for_the_callers_next_kernel():
+    device = open_device("cuda")
+    with Ring(device, 16 * MIB) as ring, pytest.raises(RuntimeError, match="GCS_STAGING_MB"):
+        device.pin(ring.acquire().memory)
+    assert torch.ones(3, device="cuda").sum() == 3
+
+
+@pytest.fixture
+def late_copies(monkeypatch):
     copy = _cuda.CudaDevice.copy
 
     def late_copy(device, pairs):
@@ -64,6 +70,27 @@ def test_kept_tensors_are_right_when_the_copy_stream_is_late(
         return copy(device, pairs)
 
     monkeypatch.setattr(_cuda.CudaDevice, "copy", late_copy)
+
+
+@pytest.mark.parametrize("options", [{}, TWO_SLOTS])
+def test_each_tensor_is_ready_on_the_stream_that_asked_for_it(
+    bucket, model, assert_same, late_copies, options
+):
+    url = bucket.safetensors("m.safetensors", model)
+    tensors = iter_tensors(url, device="cuda", storage_options=options)
+    kept, used = {}, {}
+    for _ in model:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            name, kept[name] = next(tensors)
+            used[name] = kept[name].clone()
+    torch.cuda.synchronize()
+    tensors.close()
+    assert_same(on_cpu(used), model)
+
+
+def test_kept_tensors_are_right_when_the_copy_stream_is_late(
+    bucket, model, assert_same, late_copies
+):
     url = bucket.safetensors("m.safetensors", model)
     kept, used = {}, {}
     with torch.cuda.stream(torch.cuda.Stream()):
