@@ -16,10 +16,11 @@ def authorize(state: State, request: Request) -> None:
         if role is None:
             challenge = [("www-authenticate", "Bearer")]
             raise ApiError(401, "Invalid Credentials", headers=challenge)
+        status = 403 if "authorization" in request.headers else 401
         if request.operation in role.denied_operations:
-            raise ApiError(403, f"The caller does not have permission to {request.operation}")
+            raise ApiError(status, f"The caller does not have permission to {request.operation}")
         if role.denied_buckets & {request.bucket, request.to_bucket}:
-            raise ApiError(403, "The caller does not have access to the bucket")
+            raise ApiError(status, "The caller does not have access to the bucket")
     _check_billing(state, request)
 
 

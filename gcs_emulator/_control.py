@@ -227,7 +227,8 @@ class Emulator:
         """Answer 401 to requests without one of these bearer tokens; with none, accept all again.
 
         The operations in `deny` and the buckets in `deny_buckets` answer 403. Each is a list
-        that holds for all the tokens, or a mapping from token to list.
+        that holds for all the tokens, or a mapping from token to list. The token `""` admits
+        anonymous callers, who get 401 for what they are denied.
         """
 
         def for_token(denied: _Denied, token: str) -> list[str]:

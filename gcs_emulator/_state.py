@@ -73,7 +73,7 @@ class State:
 
     def role(self, request: Request) -> Role | None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        return self.roles.get(token) if scheme.lower() == "bearer" else None
+        return self.roles.get(token) if scheme.lower() in ("bearer", "") else None
 
     def page_limit(self, wanted: int | None) -> int:
         return min(wanted or self.switches.page_size, self.switches.page_size)

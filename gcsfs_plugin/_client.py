@@ -55,6 +55,10 @@ class Client:
         reply = Operation(self, scope).call(method, self.url(path, query), body)
         return reply.json() if reply.body else {}
 
+    def meaning(self, status: int) -> int:
+        """GCS refuses an anonymous caller with 401 where it would give anyone else 403."""
+        return 403 if status == 401 and self.credentials.is_anonymous else status
+
     def pages(self, path: str, query: Query, scope: Scope | None = None) -> Iterator[Resource]:
         """Yield every page of a listing. Any of them may be empty."""
         token = None
@@ -112,7 +116,7 @@ class Operation:
             request = self.request(method, url, body, headers)
             request.watched = watched
             reply = self.send(request)
-            if succeeded(reply) or reply.status in accept:
+            if succeeded(reply) or self._client.meaning(reply.status) in accept:
                 return reply
             self.retry(reply)
 

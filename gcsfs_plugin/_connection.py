@@ -24,6 +24,7 @@ LARGEST_HEAD_BYTES = 64 << 10
 # A page of 1,000 objects, each with all the metadata that GCS allows, is about 10 MiB.
 LARGEST_DOCUMENT_BYTES = 128 << 20
 _ERROR_TEXT_BYTES = 16 << 10
+_LONGEST_MS = 2**31 - 1
 
 
 class Connection(abc.ABC):
@@ -55,7 +56,8 @@ class Connection(abc.ABC):
             pycurl.BUFFERSIZE: 128 << 10,
             pycurl.UPLOAD_BUFFERSIZE: 256 << 10,
             pycurl.USERAGENT: b"cisternfs",
-            pycurl.CONNECTTIMEOUT_MS: _milliseconds(options.connect_timeout),
+            # To libcurl, 0 would be 300 s.
+            pycurl.CONNECTTIMEOUT_MS: _milliseconds(options.connect_timeout) or _LONGEST_MS,
             pycurl.LOW_SPEED_LIMIT: 1,
             pycurl.LOW_SPEED_TIME: math.ceil(options.idle_timeout),
             pycurl.CAINFO: trust.bundle,
@@ -107,6 +109,9 @@ class Connection(abc.ABC):
             reply.failure = f"the request {request.interruption.value}"
         elif code:
             reply.curl_code, reply.failure = code, failure
+            if not reply.status and (refusal := self._tunnel_status()) in (403, 407):
+                reply.curl_code = pycurl.E_LOGIN_DENIED
+                reply.failure = f"the proxy refused the connection with HTTP {refusal}"
         return reply
 
     def interrupt(self, request: Request) -> None:
@@ -201,6 +206,10 @@ class Connection(abc.ABC):
         """Bytes of body so far, or `None` while more are being stored."""
 
     @abc.abstractmethod
+    def _tunnel_status(self) -> int:
+        """A proxy's answer to the latest request's CONNECT, or 0."""
+
+    @abc.abstractmethod
     def _has_sent(self) -> bool:
         """Whether the running request may have gone out already."""
 
@@ -212,4 +221,4 @@ class Connection(abc.ABC):
 
 
 def _milliseconds(seconds: float) -> int:
-    return min(math.ceil(seconds * 1000), 2**31 - 1)
+    return min(math.ceil(seconds * 1000), _LONGEST_MS)

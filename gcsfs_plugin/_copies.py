@@ -33,7 +33,7 @@ def copy(
     kept = {key: source[key] for key in FIELDS.values() if source.get(key)}
     kept.pop("storageClass", None)
     # Metadata in the request replaces all of the source's; none at all keeps it.
-    body = kept | target.fields if target.fields else {}
+    body = kept | target.fields if target.fields else None
     target = dataclasses.replace(target, fields=kept | target.fields)
     path = f"{object_path(bucket, source['name'])}/rewriteTo"
     path += object_path(target.bucket, target.name)

@@ -54,10 +54,7 @@ class Credentials:
         self._found_project: str | None = None
         self._grant = _DUE
         self._refreshing: dict[str, list[Task[Grant]]] = {}
-        self.hint = ""
-        """What to add to a refusal."""
-        if self._source is None:
-            self.hint = " (the request was anonymous: pass a token to sign in)"
+        self.is_anonymous = self._source is None
         if not callable(self._source):
             bearer = {"authorization": f"Bearer {self._source}"} if self._source else {}
             self._grant = Grant(self._lines(bearer))
@@ -65,6 +62,11 @@ class Credentials:
 
     def reset_in_child(self) -> None:
         self._refreshing = {}
+
+    @property
+    def hint(self) -> str:
+        """What to add to a refusal."""
+        return " (the request was anonymous: pass a token to sign in)" * self.is_anonymous
 
     def grant(self, scope: Scope) -> Grant:
         """Return current headers. UNAVAILABLE: they could not be had just now."""
@@ -127,9 +129,11 @@ class Credentials:
             _gate.leave(occupant)
 
     def _fetch(self) -> Grant:
-        from gcsfs_plugin._google_auth import refresh
+        from gcsfs_plugin._google_auth import check_universe, refresh
 
         self.google_credentials()
+        if self._options.is_google:
+            check_universe(self._google)
         # The object may come with a token, or have been refreshed by its other users.
         if self._google.token == self._last_token or not self._google.valid:
             refresh(self._google)

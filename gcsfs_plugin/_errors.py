@@ -25,12 +25,17 @@ _CODES = {
     429: Code.UNAVAILABLE,
     501: Code.UNIMPLEMENTED,
 }
+_CURL_CODES = {
+    pycurl.E_OPERATION_TIMEDOUT: Code.DEADLINE_EXCEEDED,
+    pycurl.E_LOGIN_DENIED: Code.PERMISSION_DENIED,
+}
 _CERTIFICATE_FAILURES = {pycurl.E_PEER_FAILED_VERIFICATION, pycurl.E_SSL_CACERT_BADFILE}
 _LASTING_FAILURES = _CERTIFICATE_FAILURES | {
     pycurl.E_UNSUPPORTED_PROTOCOL,
     pycurl.E_URL_MALFORMAT,
     pycurl.E_TOO_MANY_REDIRECTS,
     pycurl.E_FILESIZE_EXCEEDED,
+    pycurl.E_LOGIN_DENIED,
 }
 _UNSENT_FAILURES = {
     pycurl.E_COULDNT_RESOLVE_PROXY,
@@ -68,10 +73,7 @@ def error_for(reply: Reply, note: str = "") -> StatusError:
         return error
     if reply.curl_code in _CERTIFICATE_FAILURES:
         note += f"; {bundle_variable()} names the certificates to trust"
-    timed_out = reply.curl_code == pycurl.E_OPERATION_TIMEDOUT
-    return StatusError(
-        Code.DEADLINE_EXCEEDED if timed_out else Code.UNAVAILABLE, reply.failure + note
-    )
+    return StatusError(_CURL_CODES.get(reply.curl_code, Code.UNAVAILABLE), reply.failure + note)
 
 
 def explanation(reply: Reply) -> str:

@@ -1,6 +1,5 @@
 """Finding and refreshing credentials. Slow to import, so imported on first use."""
 
-import functools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,9 +13,18 @@ from google.oauth2 import credentials as user_account
 from google.oauth2 import service_account
 
 from filesystem_api import Code, StatusError
+from gcsfs_plugin._options import universe
 
 _TOKEN_URI = "https://oauth2.googleapis.com/token"
+_SIGNING_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _TIMEOUT_SECONDS = 30
+
+
+class _PromptRequest(Request):
+    """A subclass rather than a wrapper, since google-auth mounts mutual TLS on its `session`."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return super().__call__(*arguments, **{"timeout": _TIMEOUT_SECONDS, **keywords})
 
 
 def load_credentials(token: Any, access: str) -> tuple[Any, str | None]:
@@ -46,11 +54,25 @@ def load_credentials(token: Any, access: str) -> tuple[Any, str | None]:
     return scoped, getattr(token, "project_id", None)
 
 
+def check_universe(credentials: Any) -> None:
+    """Refuse to send one cloud's token to another."""
+    try:
+        theirs = getattr(credentials, "universe_domain", universe())
+    except exceptions.TransportError as error:  # A machine has to ask its metadata server.
+        raise StatusError(Code.UNAVAILABLE, f"could not check the credentials: {error}") from None
+    if theirs != universe():
+        raise StatusError(
+            Code.UNAUTHENTICATED,
+            f"the credentials are for {theirs}, but the endpoint is in {universe()}:"
+            " see GOOGLE_CLOUD_UNIVERSE_DOMAIN",
+        )
+
+
 def refresh(credentials: Any) -> None:
     """Get a new token. UNAVAILABLE: worth another try later."""
     # A session for each refresh, so that a forked child inherits no connection.
     with requests.Session() as session:
-        request = functools.partial(Request(session), timeout=_TIMEOUT_SECONDS)
+        request = _PromptRequest(session)
         # Token servers report some passing faults as refusals, so even those get a second try.
         for last in (False, True):
             try:
@@ -103,8 +125,12 @@ def signer_of(credentials: Any) -> tuple[str, Callable[[bytes], bytes]]:
         try:
             if isinstance(credentials, google.auth.credentials.Signing):
                 return bytes(credentials.sign_bytes(message))
+            # IAM refuses a token that has only the scopes of storage.
+            wider = credentials
+            if isinstance(credentials, google.auth.credentials.Scoped):
+                wider = credentials.with_scopes([_SIGNING_SCOPE])
             with requests.Session() as session:
-                return bytes(iam.Signer(Request(session), credentials, account).sign(message))
+                return bytes(iam.Signer(_PromptRequest(session), wider, account).sign(message))
         except exceptions.GoogleAuthError as error:
             raise StatusError(Code.PERMISSION_DENIED, f"could not sign the URL: {error}") from None
 

@@ -121,10 +121,16 @@ class NativeConnection(Connection):
         finally:
             c.funlockfile(self._stream)
 
+    def _tunnel_status(self) -> int:
+        return self._number(pycurl.HTTP_CONNECTCODE)
+
     def _has_sent(self) -> bool:
-        sent = c_long()
-        c.getinfo(self._easy, pycurl.REQUEST_SIZE, byref(sent))
-        return sent.value > 0
+        return self._number(pycurl.REQUEST_SIZE) > 0
+
+    def _number(self, info: int) -> int:
+        number = c_long()
+        c.getinfo(self._easy, info, byref(number))
+        return number.value
 
     def _raise_flag(self) -> None:
         self._flag.value = b"!"

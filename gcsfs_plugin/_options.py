@@ -9,7 +9,10 @@ from urllib.parse import urlsplit
 
 from filesystem_api import Code, StatusError
 
-_ACCESS = ("read_only", "read_write", "full_control")
+_WORDS = {
+    "access": ("read_only", "read_write", "full_control"),
+    "append_mode": ("compose", "replace"),
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Options:
     retry_max_delay: float = 15.0
     max_retries: int = 15
     write_buffer_bytes: int = 128 << 20
+    append_mode: str = "compose"
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -47,25 +51,25 @@ class Options:
                 if not isinstance(value, int | float) or not least <= value < math.inf:
                     raise _invalid(f"{name} must be a number, {least} or more, not {value!r}")
                 values[name] = int(value) if types[name] is int else value
-        if values.get("access", cls.access) not in _ACCESS:
-            raise _invalid(f"access must be one of {', '.join(_ACCESS)}, not {values['access']!r}")
+            elif name in _WORDS and value not in _WORDS[name]:
+                raise _invalid(f"{name} must be one of {', '.join(_WORDS[name])}, not {value!r}")
         values["endpoint_url"] = _endpoint(values.get("endpoint_url", ""))
         return cls(**values)
 
     @property
     def is_google(self) -> bool:
         """Whether the endpoint is the real service, by its public or a private name."""
-        return (urlsplit(self.endpoint_url).hostname or "").endswith("." + _universe())
+        return (urlsplit(self.endpoint_url).hostname or "").endswith("." + universe())
 
 
-def _universe() -> str:
+def universe() -> str:
     return os.environ.get("GOOGLE_CLOUD_UNIVERSE_DOMAIN", "").strip() or "googleapis.com"
 
 
 def _endpoint(text: str) -> str:
-    url = text.strip() or f"https://storage.{_universe()}"
+    url = text.strip() or f"https://storage.{universe()}"
     if "://" not in url:
-        is_google = url.lower().partition("/")[0].partition(":")[0].endswith("." + _universe())
+        is_google = url.lower().partition("/")[0].partition(":")[0].endswith("." + universe())
         url = ("https://" if is_google else "http://") + url
     try:
         parts = urlsplit(url)

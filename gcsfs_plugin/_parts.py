@@ -75,7 +75,7 @@ def suits_parts(store: Store, bucket: str) -> bool:
 
 
 def _investigate(store: Store, bucket: str) -> bool:
-    reply = Operation(store).call("GET", store.url(bucket_path(bucket)), accept=(400, 401, 403))
+    reply = Operation(store).call("GET", store.url(bucket_path(bucket)), accept=(400, 403))
     if reply.status == 200 and not _deletes_freely(store, bucket, reply.json()):
         return False
     # Asked about an object that does not exist, GCS answers 404 if the act would be allowed.
@@ -88,7 +88,7 @@ def _investigate(store: Store, bucket: str) -> bool:
     ]
 
     def allowed(question: tuple[str, str, Any], scope: Scope) -> bool:
-        refusals = (400, 401, 403, 404, 405, 501)
+        refusals = (400, 403, 404, 405, 501)
         return Operation(store, scope).call(*question, accept=refusals).status == 404
 
     if not all(list(map_in_parallel(allowed, questions, len(questions)))):
@@ -99,7 +99,7 @@ def _investigate(store: Store, bucket: str) -> bool:
     try:
         sample = parts.stored(upload(store, parts.new(), memoryview(b"0")))
     except StatusError as error:
-        if error.code is not Code.PERMISSION_DENIED:
+        if error.code not in (Code.PERMISSION_DENIED, Code.UNAUTHENTICATED):
             raise
         return False
     finally:

@@ -212,7 +212,7 @@ def verified(store: Store, target: Target, content: Content, resource: Resource)
             found = store.find_object(target.bucket, target.name, resource.get("generation"))
             resource = found or resource
         except HttpError as error:
-            if error.status != 403:
+            if store.meaning(error.status) != 403:
                 raise
     if not content.matches(resource):
         raise StatusError(

@@ -82,7 +82,8 @@ class Store(Client):
             return bool(self.first_names(bucket, prefix, 1)) or self.is_folder(bucket, prefix)
         except HttpError as error:
             # Someone who may read objects but not list them sees no directories.
-            if error.status == 404 or (error.status == 403 and not name.endswith("/")):
+            refused = self.meaning(error.status) == 403
+            if error.status == 404 or (refused and not name.endswith("/")):
                 return False
             raise
 
@@ -112,7 +113,7 @@ class Store(Client):
         try:
             names = [item["name"] for page in pages for item in page.get("items") or ()]
         except HttpError as error:
-            if error.status not in (401, 403, 404):
+            if self.meaning(error.status) not in (403, 404):
                 raise
             return []
         return [name for name in names if name.startswith(prefix)]
@@ -143,7 +144,7 @@ class Store(Client):
         try:
             return bucket_info(self.call("GET", bucket_path(bucket)))
         except HttpError as error:
-            if error.status not in (401, 403):
+            if self.meaning(error.status) != 403:
                 raise
         # The usual roles for objects do not include reading the bucket's own record.
         self.first_names(bucket, "", 1)

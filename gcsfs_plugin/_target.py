@@ -33,6 +33,7 @@ _ACLS = (
     "publicReadWrite",
 )
 _LONGEST_NAME_BYTES = 1024
+_LARGEST_OBJECT_BYTES = 5 << 40
 _MOST_METADATA_BYTES = 8 << 10
 
 
@@ -70,7 +71,9 @@ class Target:
         return target
 
     def check_size(self, size: int) -> None:
-        """Refuse bytes for a directory's marker, where no listing would show them."""
+        """Refuse more than GCS stores, and bytes for a marker, where no listing shows them."""
+        if size > _LARGEST_OBJECT_BYTES:
+            raise _invalid("an object is at most 5 TiB")
         if size and self.name.endswith("/"):
             raise StatusError(Code.IS_A_DIRECTORY, "a name that ends in a slash is a directory")
 

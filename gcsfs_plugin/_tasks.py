@@ -95,11 +95,10 @@ class Task(Generic[_T]):
         return self._value
 
     def check_alive(self) -> None:
-        """Raise if the call can never end."""
-        if not self.done and (_gate.exiting or self._pid != os.getpid()):
-            cause = (
-                "the process is exiting" if _gate.exiting else "it belongs to the parent process"
-            )
+        """Raise if the call can never end. At exit a daemon thread just waits to be ended."""
+        exiting = _gate.exiting and _thread.get_ident() == _gate.main_thread
+        if not self.done and (exiting or self._pid != os.getpid()):
+            cause = "the process is exiting" if exiting else "it belongs to the parent process"
             raise StatusError(Code.ABORTED, f"a transfer cannot finish, because {cause}")
 
     def _run(

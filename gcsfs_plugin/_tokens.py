@@ -38,6 +38,8 @@ def token_source(options: Options) -> Source:
             token = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise _invalid(f"the key given as token is not valid JSON: {error}") from None
+    elif type(token).__name__ == "AnonymousCredentials":  # google-auth's, which cannot refresh.
+        return None
     elif not isinstance(token, Mapping) and not hasattr(token, "refresh"):
         raise _invalid(
             "token must be 'anon', 'google_default', 'cloud', a key file, a dict, google-auth"

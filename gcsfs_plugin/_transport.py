@@ -129,6 +129,7 @@ class Transport:
                 self._idle.append(connection)
             return reply
         finally:
+            request.out = None  # The stall watch may keep the request; the caller's buffer is free.
             _gate.leave(request)
             limiter.release(request)
 

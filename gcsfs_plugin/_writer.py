@@ -28,18 +28,17 @@ class Writer:
         self._budget = budget
         self._target = Target.parse(path, options)
         self._appending = appending and self._target.guard != ABSENT
-        self._started = False
+        self._size = 0
         self._chunk = Chunk(budget, options.size_hint or 0)
         self._upload: Upload | None = None
 
     def append(self, data: memoryview) -> None:
         if not data.nbytes:
             return
-        if not self._started:
-            self._started = True
-            self._target.check_size(data.nbytes)
-            if self._appending:
-                self._start_appending()
+        self._target.check_size(self._size + data.nbytes)
+        if self._appending and not self._size:
+            self._start_appending()
+        self._size += data.nbytes
         self._add(data.cast("B") if data.c_contiguous else memoryview(data.tobytes()))
 
     def flush(self) -> None:
@@ -47,7 +46,7 @@ class Writer:
             self._upload.check()
 
     def close(self) -> None:
-        if self._appending and not self._started:
+        if self._appending and not self._size:
             live = self._store.find_object(self._target.bucket, self._target.name)
             if live is not None and self._target.guard in (None, live["generation"]):
                 return
@@ -60,7 +59,7 @@ class Writer:
         except StatusError as error:
             if not self._appending or error.code is not Code.ALREADY_EXISTS:
                 raise
-            if self._started:
+            if self._size:
                 message = "someone else made the object meanwhile, so nothing was appended"
                 raise StatusError(Code.ABORTED, message) from None
 
@@ -89,6 +88,7 @@ class Writer:
         target = self._target
         return (
             not target.single_stream
+            and not (self._appending and self._store.options.append_mode == "replace")
             and target.fields.get("storageClass", "STANDARD") in FREELY_DELETED_CLASSES
             and suits_parts(self._store, target.bucket)
         )

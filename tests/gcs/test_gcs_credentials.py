@@ -10,11 +10,12 @@ import google.auth.credentials
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
-from google.auth import _default, exceptions, jwt
+from google.auth import _default, exceptions, iam, jwt
+from google.auth.transport.requests import Request
 from google.cloud.storage._signing import generate_signed_url_v4
 from google.oauth2 import service_account
 
-from filesystem_api import WriteOptions
+from filesystem_api import ListOptions, WriteOptions
 
 
 class CountingCredentials(google.auth.credentials.Credentials):
@@ -242,3 +243,63 @@ def test_signed_url_equals_that_of_googles_client(make_bucket, key):
 def test_signing_without_a_service_account_is_refused(bucket):
     with pytest.raises(OSError, match="service account"):
         bucket.fs.control("sign", bucket.path("f"))
+
+
+def test_machine_signs_through_iam_with_a_scope_that_iam_accepts(make_bucket, monkeypatch):
+    class Machine(google.auth.credentials.Scoped, CountingCredentials):
+        service_account_email = "machine@project.example"
+        requires_scopes = False
+
+        def with_scopes(self, scopes, default_scopes=None):
+            wider = Machine()
+            wider._scopes = scopes
+            return wider
+
+    def sign(signer, _):
+        return b"\x01" if signer._credentials.scopes[0].endswith("/cloud-platform") else b""
+
+    monkeypatch.setattr(iam.Signer, "sign", sign)
+    bucket = make_bucket(token=Machine())
+    assert bucket.fs.control("sign", bucket.path("f")).endswith("X-Goog-Signature=01")
+
+
+def test_refresh_gets_a_request_that_google_auth_can_mount_mutual_tls_on(make_bucket):
+    class Particular(CountingCredentials):
+        def refresh(self, request):
+            assert isinstance(request, Request) and request.session
+            super().refresh(request)
+
+    make_bucket(token=Particular()).write("f", b"x")
+
+
+def test_token_of_another_universe_is_never_sent(make_bucket, gcs_emulator, monkeypatch):
+    monkeypatch.setenv("GOOGLE_CLOUD_UNIVERSE_DOMAIN", "localhost")
+    endpoint = f"http://storage.localhost:{gcs_emulator.port}"  # Loopback, without a lookup.
+    credentials = CountingCredentials()
+    bucket = make_bucket(token=credentials, endpoint_url=endpoint)
+    with pytest.raises(PermissionError, match=r"for googleapis\.com"):
+        bucket.write("f", b"x")
+    assert gcs_emulator.counters().requests == 0
+    credentials._universe_domain = "localhost"
+    bucket.write("f", b"x")
+
+
+@pytest.mark.parametrize("token", ["anon", google.auth.credentials.AnonymousCredentials()])
+@pytest.mark.parametrize("denied", [["layout", "bucket_get"], ["layout", "list"]])
+def test_public_bucket_works_though_its_refusals_are_401(make_bucket, token, denied):
+    bucket = make_bucket(token=token)
+    bucket.emulator.require_token("", deny=denied)
+    bucket.put("d/f", b"x")
+    assert bucket.read("d/f")[0] == b"x"
+    with pytest.raises(FileNotFoundError):
+        bucket.fs.stat(bucket.path("missing"))
+    if "list" not in denied:
+        assert bucket.fs.stat(bucket.name).is_directory
+        assert len(list(bucket.fs.list(bucket.name, ListOptions(recursive=True)))) == 1
+
+
+def test_token_dying_as_an_upload_starts_does_not_rule_out_parts(make_bucket):
+    bucket = make_bucket(token=CountingCredentials(), write_buffer_bytes=1 << 20)
+    bucket.emulator.inject("delete", "return-401")
+    bucket.write("f", bytes(1 << 20))
+    assert "componentCount" in bucket.resource("f")

@@ -187,7 +187,8 @@ def test_exit_waits_for_no_transfer_and_exit_handlers_can_still_write(bucket):
             in_background(forever)
             in_background(read, fs, "stalls")
         atexit.register(write, fs, "at exit")
-        sys.last_to_go = WritesLast()
+        sys.modules["library"] = type(sys)("library")
+        sys.modules["library"].log = WritesLast()
         time.sleep(0.2)
         """,
     )

@@ -1,3 +1,4 @@
+import base64
 import contextlib
 import os
 import random
@@ -112,7 +113,7 @@ def test_without_settings_the_systems_authorities_are_found(monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", "")
     assert os.path.exists(find_trust().bundle or find_trust().folder)
     monkeypatch.setenv("SSL_CERT_FILE", "/no/such.pem")
-    with pytest.raises(Exception, match="SSL_CERT_FILE names .*which is missing"):
+    with pytest.raises(Exception, match=r"SSL_CERT_FILE names .*which is missing"):
         find_trust()
 
 
@@ -123,6 +124,9 @@ class Proxy(socketserver.BaseRequestHandler):
         head = self.request.recv(65536)
         method, target, rest = head.split(b" ", 2)
         self.server.methods.append(method)
+        if base64.b64encode(b"user:p@ss") not in head:
+            self.request.sendall(b"HTTP/1.1 407 Who\r\nContent-Length: 0\r\n\r\n")
+            return
         with socket.create_connection(("127.0.0.1", self.server.target_port)) as upstream:
             if method == b"CONNECT":
                 self.request.sendall(b"HTTP/1.1 200 Connection established\r\n\r\n")
@@ -147,12 +151,16 @@ def test_proxy_in_the_environment_is_used(make_bucket, scheme, request, monkeypa
         threading.Thread(target=proxy.serve_forever, args=(0.01,)).start()
         for name in ("no_proxy", "NO_PROXY"):
             monkeypatch.delenv(name, raising=False)
-        monkeypatch.setenv(f"{scheme}_proxy", f"http://127.0.0.1:{proxy.server_address[1]}")
+        address = f"127.0.0.1:{proxy.server_address[1]}"
         try:
+            monkeypatch.setenv(f"{scheme}_proxy", f"http://{address}")
+            with pytest.raises(PermissionError, match="407"):
+                make_bucket(emulator=emulator).read("f")
+            monkeypatch.setenv(f"{scheme}_proxy", f"http://user:p%40ss@{address}")
             assert bucket.read("f")[0] == DATA
         finally:
             proxy.shutdown()
-    assert proxy.methods == [b"CONNECT" if scheme == "https" else b"GET"] * 2
+    assert proxy.methods == [b"CONNECT" if scheme == "https" else b"GET"] * 3
 
 
 def test_requests_in_flight_never_exceed_the_limit(make_bucket):

@@ -105,6 +105,11 @@ def test_bad_name_or_attribute_is_refused_on_opening(bucket, name, attributes, c
         bucket.fs.new_writable_file(bucket.path(name), WriteOptions(attributes=attributes))
 
 
+def test_object_past_the_largest_size_is_refused_on_opening(bucket):
+    with pytest.raises(OSError, match="5 TiB"):
+        bucket.fs.new_writable_file(bucket.path("f"), WriteOptions(size_hint=(5 << 40) + 1))
+
+
 def test_parts_go_up_together_while_the_caller_writes_and_stay_hidden(bucket):
     bucket.emulator.shape(latency=0.1)
     with bucket.fs.new_writable_file(bucket.path("d/f")) as file:
