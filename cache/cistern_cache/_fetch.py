@@ -5,6 +5,7 @@ read's extents are fetched straight into its buffers; others who want the same b
 from there before the owner is let go. `LOCK` guards the fields; requests and copies run without it.
 """
 
+import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -66,10 +67,16 @@ class Fetch(Job):
     def run(self) -> None:
         # Readers are let go only once `_fetch` has returned, and with it every view of their
         # buffers: until then they could not resize or close them.
-        for read, error, parts in self._fetch():
+        failures: list[BaseException] = []
+        outcomes = self._fetch(failures)
+        for failure in failures:  # Their tracebacks hold views too.
+            traceback.clear_frames(failure.__traceback__)
+            if failure.__context__ is not None:
+                failures.append(failure.__context__)
+        for read, error, parts in outcomes:
             read.leave(error, parts)
 
-    def _fetch(self) -> list[tuple[Read, BaseException | None, int]]:
+    def _fetch(self, failures: list[BaseException]) -> list[tuple[Read, BaseException | None, int]]:
         fetcher, extent = self.fetcher, self.extent
         owner = data = error = None
         try:
@@ -92,7 +99,7 @@ class Fetch(Job):
                     with LOCK:
                         self.file = None
         except Exception as failure:
-            error = failure
+            failures.append(error := failure)
         outcomes: list[tuple[Read, BaseException | None, int]] = []
         with LOCK:
             if isinstance(error, Occupied):  # So processes split a download, and do not queue.

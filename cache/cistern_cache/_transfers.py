@@ -53,6 +53,7 @@ class Fill(_IntoRanges[int]):
         self, reader: "Reader", ranges: Sequence[Range], manner: Manner, checksum: Checksum | None
     ) -> None:
         self._ranges = [(offset, view) for offset, view in ranges if view]
+        self._clipped: list[Range] = []
         self._count = 0
         for offset, _ in ranges:
             if offset < 0:
@@ -70,7 +71,7 @@ class Fill(_IntoRanges[int]):
 
     def _fetch(self, read: Read, cache: BlockCache, snapshot: Snapshot) -> None:
         size = snapshot.info.size
-        ranges = [
+        self._clipped = ranges = [
             (offset, view if offset + len(view) <= size else view[: size - offset])
             for offset, view in self._ranges
             if offset < size
@@ -81,6 +82,7 @@ class Fill(_IntoRanges[int]):
     def _release(self) -> None:
         super()._release()
         self._ranges = []
+        self._clipped.clear()  # A worker that finished the read may still have the list.
 
     def _result(self) -> int:
         return self._count
