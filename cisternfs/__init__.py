@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from filesystem_api import DataLossError, ObjectChangedError
 
 if TYPE_CHECKING:
+    from cisternfs import gfile
     from cisternfs import data
     from cisternfs._engine import stats
     from cisternfs._fsspec._gcs import CisternFileSystem
@@ -25,6 +26,7 @@ __all__ = [
     "DataLossError",
     "ObjectChangedError",
     "data",
+    "gfile",
     "gopen",
     "iter_tensors",
     "load_into",
@@ -41,6 +43,7 @@ __all__ = [
 _MODULES = {
     "CisternFileSystem": "_fsspec._gcs",
     "data": "data",
+    "gfile": "gfile",
     "gopen": "_register",
     "iter_tensors": "tensors",
     "load_into": "tensors",

@@ -19,6 +19,7 @@ _DEFAULTS = {
 _FROM_SETTINGS = (
     "max_connections",
     "write_buffer_bytes",
+    "append_mode",
     "connect_timeout",
     "idle_timeout",
     "metadata_timeout",
@@ -63,7 +64,10 @@ def settings_from_gcsfs(keywords: Mapping[str, Any]) -> dict[str, Any]:
         if min(given) < usual:
             settings["stat_cache_max_age"] = min(given)
     timeout = keywords.get("requests_timeout")
-    if (timeout := getattr(timeout, "total", timeout)) is not None:  # Or aiohttp's ClientTimeout.
+    for field, kind in (("sock_connect", "connection"), ("sock_read", "idle")):
+        if (seconds := getattr(timeout, field, None)) is not None:  # Of aiohttp's ClientTimeout.
+            settings[f"request_{kind}_timeout_secs"] = seconds
+    if (timeout := getattr(timeout, "total", timeout)) is not None:
         for kind in ("metadata", "read", "write"):
             settings[f"{kind}_request_timeout_secs"] = timeout
     return {name: value for name, value in settings.items() if keywords.get(name) is None}

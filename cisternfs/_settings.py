@@ -33,8 +33,8 @@ def _whole(value: Any, least: int = 0, most: float = math.inf) -> int:
     return int(number)
 
 
-def _policy(value: Any) -> str:
-    return POLICIES[POLICIES.index(str(value).lower())]
+def _one_of(*words: str) -> Kind:
+    return Kind(lambda value: words[words.index(str(value).lower())], " or ".join(words))
 
 
 def _local_folder(value: Any) -> Any:
@@ -43,7 +43,7 @@ def _local_folder(value: Any) -> Any:
     return _FOLDER.parse(value)
 
 
-_POLICY = Kind(_policy, " or ".join(POLICIES))
+_POLICY = _one_of(*POLICIES)
 _FOLDER = Kind(lambda value: os.path.abspath(os.path.expanduser(os.fsdecode(value))), "a folder")
 _LOCAL_FOLDER = Kind(_local_folder, "a local folder")
 _SIZE = Kind(
@@ -80,6 +80,7 @@ class Settings:
     max_connections: int = _setting("GCS_MAX_CONNECTIONS", _CONNECTIONS, 128)
     staging_bytes: int = _setting("GCS_STAGING_MB", _SIZE, 256 * MIB, budget=True)
     write_buffer_bytes: int = _setting("GCS_WRITE_BUFFER_MB", _SIZE, 128 * MIB, budget=True)
+    append_mode: str | None = _setting("GCS_APPEND_MODE", _one_of("compose", "replace"))
     connect_timeout: float | None = _setting("GCS_REQUEST_CONNECTION_TIMEOUT_SECS", _SECONDS)
     idle_timeout: float | None = _setting("GCS_REQUEST_IDLE_TIMEOUT_SECS", _SECONDS)
     metadata_timeout: float | None = _setting("GCS_METADATA_REQUEST_TIMEOUT_SECS", _SECONDS)

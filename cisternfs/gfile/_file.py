@@ -1,0 +1,227 @@
+"""`GFile`: a reader and a writer over one name, each opened at its first use.
+
+A writer publishes only when it closes, while TensorFlow's `flush` makes the bytes so far visible.
+So `flush` closes the writer, and the next write opens one that appends.
+"""
+
+import codecs
+import io
+import shutil
+from types import TracebackType
+from typing import Any, Self
+
+from cisternfs._fsspec._file import ReadableFile
+from cisternfs._place import AnyPath, Place
+from cisternfs._writer import FileWriter
+from filesystem_api import Code, FileInfo
+
+_MODES = ("r", "w", "a", "r+", "w+", "a+")
+_COPY_BYTES = 8 << 20
+
+
+class GFile:
+    """A file as in `tf.io.gfile`. Text is UTF-8, and sizes and offsets always count bytes.
+
+    For one thread at a time. A `with` block left by an exception drops what was not flushed.
+    """
+
+    def __init__(self, name: AnyPath, mode: str = "r") -> None:
+        action = mode.replace("b", "", 1)
+        if action not in _MODES:
+            raise ValueError(f"mode is {mode!r}, but it takes {', '.join(_MODES)}, with b or not")
+        self._name = name
+        self._mode = mode
+        self._action = action
+        self._binary = "b" in mode
+        self._reset()
+        self.closed = False
+
+    @property
+    def name(self) -> AnyPath:
+        return self._name
+
+    @property
+    def mode(self) -> str:
+        return self._mode
+
+    def readable(self) -> bool:
+        return self._action not in ("w", "a")
+
+    def writable(self) -> bool:
+        return self._action != "r"
+
+    def seekable(self) -> bool:
+        """Seeking affects only reads, so a file that is only written cannot."""
+        return self.readable()
+
+    def size(self) -> int:
+        """Return the size, with what has been written but not yet flushed."""
+        if self._writer is not None:
+            return self._writing().tell()
+        if self._reader is not None:
+            return self._reader.size
+        place = Place(self._name)
+        return place.engine.open(place.path).size()
+
+    def read(self, n: int | None = -1) -> Any:
+        """Read `n` bytes, or to the end. Text goes on to the end of a character."""
+        reader = self._reading()
+        data = reader.read(n)
+        if self._binary:
+            return data
+        decoder = codecs.getincrementaldecoder("utf-8")()
+        text = decoder.decode(data)
+        while decoder.getstate()[0]:
+            more = reader.read(1)
+            text += decoder.decode(more, final=not more)
+        return text
+
+    def readinto(self, buffer: Any) -> int:
+        return self._reading().readinto(buffer)
+
+    def readline(self, size: int | None = -1) -> Any:
+        """Read a line with its `\\n`. Text loses every `\\r`, and has no limit of `size`."""
+        if self._binary:
+            return self._reading().readline(size)
+        return self._reading().readline().decode().replace("\r", "")
+
+    def readlines(self) -> list[Any]:
+        return list(self)
+
+    def seek(self, offset: int | None = None, whence: int = 0, position: int | None = None) -> int:
+        """Move where reading goes on. `position` is TensorFlow's older name for `offset`."""
+        given = [each for each in (offset, position) if each is not None]
+        if len(given) != 1:
+            raise TypeError("seek takes either offset or position")
+        return self._reading().seek(given[0], whence)
+
+    def tell(self) -> int:
+        """Return where reading goes on or, in a file that is only written, where writing does."""
+        if not self.readable():
+            return self._writing().tell()
+        return self._position if self._reader is None else self._reader.tell()
+
+    def write(self, file_content: Any) -> int:
+        """Add text or any buffer to the end, whatever the mode."""
+        if isinstance(file_content, str):
+            self._writing().write(file_content.encode())
+            return len(file_content)
+        return self._writing().write(file_content)
+
+    def flush(self) -> None:
+        """Publish all that has been written. After a failure, raise it again."""
+        if self._failure is not None:
+            raise self._failure
+        if self._writer is None:
+            return
+        try:
+            if self._check_unchanged:
+                self._require_unchanged()
+            self._writer.close()
+        except BaseException as error:
+            self._fail(error)
+            raise
+        self._writer, self._published = None, True
+
+    def close(self) -> None:
+        """Publish what is left. As in TensorFlow, using the file again opens it anew."""
+        try:
+            self.flush()
+        finally:
+            self._reset()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+            return
+        writer = self._writer
+        self._reset()
+        if writer is not None:
+            writer.__exit__(kind, error, trace)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if line := self.readline():
+            return line
+        raise StopIteration
+
+    next = __next__
+
+    def __repr__(self) -> str:
+        return f"GFile({self._name!r}, {self._mode!r})"
+
+    def _reset(self) -> None:
+        self.closed = True
+        self._reader: ReadableFile | None = None
+        self._writer: FileWriter | None = None  # Never both: a write makes the reader stale.
+        self._position = 0  # Of the next reader.
+        self._published = False
+        self._failure: BaseException | None = None
+        self._check_unchanged = False
+        self._copied: FileInfo | None = None
+
+    def _reading(self) -> ReadableFile:
+        if self._reader is None:
+            place = self._place(self.readable(), "reading")
+            self.flush()
+            self._reader = place.fs.open(place.path, "rb")
+            self._reader.seek(self._position)
+        return self._reader
+
+    def _writing(self) -> FileWriter:
+        if self._failure is not None:
+            raise self._failure
+        if self._writer is None:
+            place = self._place(self.writable(), "writing")
+            if self._reader is not None:
+                self._position, self._reader = self._reader.tell(), None
+            extends = self._published or self._action[0] == "a"
+            appends = extends and place.files.plugin.filesystem.new_appendable_file is not None
+            self._writer = place.fs.open(place.path, "ab" if appends else "wb", autocommit=True)
+            self._check_unchanged = extends and not appends
+            if self._check_unchanged:
+                try:
+                    self._copy_content(place, self._writer)
+                except BaseException as error:
+                    self._fail(error)
+                    raise
+        return self._writer
+
+    def _place(self, allowed: bool, purpose: str) -> Place:
+        place = Place(self._name)
+        if not allowed:
+            raise place.error(Code.PERMISSION_DENIED, f"the file is not open for {purpose}")
+        self.closed = False
+        return place
+
+    def _copy_content(self, place: Place, writer: io.BufferedIOBase) -> None:
+        """Where a plugin cannot append, the whole file is written again."""
+        self._copied = _live(place)
+        if self._copied is not None:
+            shutil.copyfileobj(place.fs.open(place.path, "rb"), writer, _COPY_BYTES)
+
+    def _require_unchanged(self) -> None:
+        place = Place(self._name)
+        if _live(place) != self._copied:
+            message = "someone else changed the file meanwhile, so nothing was appended"
+            raise place.error(Code.VERSION_CHANGED, message)
+
+    def _fail(self, error: BaseException) -> None:
+        """Later writes must fail too, or they would be appended after a gap."""
+        writer, self._writer, self._failure = self._writer, None, error
+        if writer is not None:
+            writer.__exit__(type(error), error, None)
+
+
+def _live(place: Place) -> FileInfo | None:
+    """Return just what tells one content of a file from another."""
+    place.engine.cache.forget(place.path)
+    info = place.look(place.path)
+    return info and FileInfo(info.path, info.size, version=info.version)
