@@ -74,6 +74,7 @@ class Ring:
         with contextlib.ExitStack() as stack:
             for slot in slots:
                 stack.callback(self._unpin, slot)
+            for slot in slots:
                 if slot.event is not None:
                     stack.callback(slot.event.synchronize)
 
