@@ -1,9 +1,10 @@
-"""Taking over schemes in fsspec and webdataset, in this process and in those that it starts.
+"""Taking over schemes in fsspec, webdataset and Lightning, here and in child processes.
 
 The environment carries the choice to a new process, where `cisternfs.pth` calls `from_environment`
-as Python starts. That imports neither library: each is changed when the program imports it.
+as Python starts. That imports none of them: each is changed when the program imports it.
 """
 
+import functools
 import os
 import re
 import sys
@@ -32,14 +33,14 @@ def register(*schemes: str) -> None:
     chosen = _spelled_out(schemes or _GCS)
     for scheme in chosen:
         _take_over(scheme)
-    _when_imported("webdataset", lambda module: _give_handler(module, chosen))
+    _adapt_libraries(chosen)
     os.environ[_VARIABLE] = ",".join(dict.fromkeys([*_in_environment(), *chosen]))
 
 
 def from_environment() -> None:
     if schemes := _in_environment():
         _when_imported("fsspec", lambda module: _announce(schemes))
-        _when_imported("webdataset", lambda module: _give_handler(module, schemes))
+        _adapt_libraries(schemes)
 
 
 def gopen(url: str, mode: str = "rb", bufsize: int = -1, **storage_options: Any) -> Any:
@@ -87,6 +88,28 @@ def _announce(schemes: Sequence[str]) -> None:
             name = f"{__name__}:{_LAZY_PREFIX}{scheme}"
             _displaced.setdefault(scheme, known_implementations.get(scheme))
         register_implementation(scheme, name, clobber=True)
+
+
+def _adapt_libraries(schemes: Sequence[str]) -> None:
+    _when_imported("webdataset", lambda module: _give_handler(module, schemes))
+    for package in ("lightning.fabric", "lightning_fabric"):
+        _when_imported(f"{package}.utilities.cloud_io", _tell_lightning)
+
+
+def _tell_lightning(cloud_io: Any) -> None:
+    """Lightning knows object stores by class, and on others wants a folder before it writes."""
+    theirs = getattr(cloud_io, "_is_object_storage", None)
+    if theirs is None or hasattr(theirs, "__wrapped__"):
+        return
+
+    @functools.wraps(theirs)
+    def is_object_storage(fs: Any) -> bool:
+        from cisternfs._fsspec._base import BaseFileSystem
+        from cisternfs._fsspec._selection import has_real_directories
+
+        return not has_real_directories(fs) if isinstance(fs, BaseFileSystem) else theirs(fs)
+
+    cloud_io._is_object_storage = is_object_storage
 
 
 def _give_handler(webdataset: ModuleType, schemes: Sequence[str]) -> None:

@@ -19,7 +19,6 @@ import io
 import os
 import sys
 import threading
-import time
 import warnings
 import weakref
 from collections.abc import Callable
@@ -27,6 +26,7 @@ from types import TracebackType
 from typing import IO, Any, NoReturn
 
 from cistern_cache import outside_collection
+from cisternfs._collector import is_collecting, wait_for_collection
 from cisternfs._engine import Engine
 from filesystem_api import Code, WriteOptions, exception_for
 
@@ -37,19 +37,6 @@ _BUFFER_BYTES = 64 << 10
 _in_use: dict[int, object] = {}
 _unfinished: "weakref.WeakSet[FileWriter]" = weakref.WeakSet()
 _plugins_seen: set[str] = set()
-_collector: list[int | None] = [None]
-
-
-def _note_collection(
-    phase: str,
-    info: object,
-    collector: list[int | None] = _collector,
-    ident: Callable[[], int] = threading.get_ident,
-) -> None:
-    collector[0] = ident() if phase == "start" else None
-
-
-gc.callbacks.append(_note_collection)
 
 
 class FileWriter(io.BufferedIOBase):
@@ -118,7 +105,7 @@ class FileWriter(io.BufferedIOBase):
                 self._require_open()
                 self._raise_failure()
             fits = len(self._buffer) + size <= _BUFFER_BYTES
-            if fits or not size or _collector[0] == threading.get_ident():
+            if fits or not size or is_collecting():
                 self._buffer += view
             else:
                 self._guarded(self._send, view.cast("B"))
@@ -133,7 +120,7 @@ class FileWriter(io.BufferedIOBase):
         """Publish the file. If a write failed, raise its error again instead."""
         if self.closed:
             return
-        if self._dropped or _collector[0] == threading.get_ident():
+        if self._dropped or is_collecting():
             outside_collection(self._close_dropped)
         else:
             self._close()
@@ -168,7 +155,7 @@ class FileWriter(io.BufferedIOBase):
         if error is None:
             self.close()
         else:
-            _despite(error, self.discard)
+            despite(error, self.discard)
 
     def __del__(self) -> None:
         if not self._done and not sys.is_finalizing():
@@ -210,8 +197,7 @@ class FileWriter(io.BufferedIOBase):
     def _close_dropped(self) -> None:
         if self._pid != os.getpid() or sys.is_finalizing():
             return
-        while _collector[0] not in (None, threading.get_ident()):
-            time.sleep(0.001)
+        wait_for_collection()
         try:
             self._close()
         except Exception as error:
@@ -242,7 +228,7 @@ class FileWriter(io.BufferedIOBase):
             step(*arguments)
         except BaseException as error:
             self._failure = error
-            _despite(error, self._abort)
+            despite(error, self._abort)
             raise
 
     def _abort(self) -> None:
@@ -274,43 +260,6 @@ class FileWriter(io.BufferedIOBase):
             raise exception_for(Code.ABORTED, "a write was interrupted", self._file.url)
 
 
-class TextWriter(io.TextIOWrapper):
-    """Unlike its base, publishes nothing if a `with` block is left by an exception."""
-
-    def __init__(self, file: FileWriter, **options: Any) -> None:
-        self._file = file
-        try:
-            marked = "".encode(options.get("encoding") or "utf-8") != b""
-        except LookupError:  # Such as "locale". The base class decides.
-            marked = False
-        try:
-            # The base writes a byte-order mark at offset 0 alone, but asks only a seekable file.
-            vars(file)["seekable"] = lambda: marked
-            super().__init__(file, **options)
-        except BaseException as error:
-            _despite(error, file.discard)
-            raise
-        finally:
-            del vars(file)["seekable"]
-
-    def commit(self) -> None:
-        self._file.commit()
-
-    def discard(self) -> None:
-        self._file.discard()
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        if error is None:
-            self.close()
-        else:
-            _despite(error, self.discard)
-
-    def __reduce_ex__(self, protocol: object) -> NoReturn:
-        self._file.__reduce__()
-
-
 class _Sink(io.RawIOBase):
     """What a compressor writes to. Closing it, as some do, publishes nothing."""
 
@@ -327,7 +276,7 @@ class _Sink(io.RawIOBase):
         return view.nbytes
 
 
-def _despite(error: BaseException, clean_up: Callable[[], None]) -> None:
+def despite(error: BaseException, clean_up: Callable[[], None]) -> None:
     try:
         clean_up()
     except OSError as second:

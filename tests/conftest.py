@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from fsspec.registry import _registry, known_implementations
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -25,3 +26,14 @@ def _clean_environment(monkeypatch):
     for name in list(os.environ):
         if name.startswith(("GCS_", "GOOGLE_", "CISTERNFS_")):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def registry_restored(monkeypatch):
+    """Undo what `register` does to fsspec and to the environment."""
+    monkeypatch.setenv("CISTERNFS_REGISTER", "")
+    before = [(table, dict(table)) for table in (_registry, known_implementations)]
+    yield
+    for table, entries in before:
+        table.clear()
+        table.update(entries)

@@ -12,8 +12,10 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from cisternfs._engine import Engine
+from cisternfs._fsspec._base import as_asked
 from cisternfs._fsspec._copying import CopyingFileSystem
 from cisternfs._fsspec._reading import as_slice
+from filesystem_api import ObjectChangedError
 
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
@@ -81,7 +83,10 @@ class AsyncMethodsFileSystem(CopyingFileSystem):
             except BaseException:
                 transfer.stop()
                 raise
-        return transfer.wait()[0]
+        try:
+            return transfer.wait()[0]
+        except ObjectChangedError as error:
+            raise as_asked(error, self._locate(path, kwargs)[1]) from None
 
     async def _walk(self, path: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         levels = self.walk(path, *args, **kwargs)

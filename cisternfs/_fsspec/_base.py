@@ -14,7 +14,7 @@ from cisternfs._engine import Engine
 from cisternfs._gcs_options import IDENTITY_VARIABLES
 from cisternfs._parallel import Crew
 from cisternfs._settings import FIELDS
-from filesystem_api import Code, FileInfo, ListOptions, exception_for
+from filesystem_api import Code, FileInfo, ListOptions, ObjectChangedError, exception_for
 
 Info = dict[str, Any]
 
@@ -33,6 +33,7 @@ class BaseFileSystem(AbstractFileSystem):  # type: ignore[misc]
     _extra_tokenize_attributes = ("_environment",)
     _environment = _Environment()
     _schemes: tuple[str, ...] = ()
+    local_file = False
     decode = True
     """Whether gzip-encoded files give their decoded bytes, unless a call says otherwise."""
 
@@ -61,7 +62,7 @@ class BaseFileSystem(AbstractFileSystem):  # type: ignore[misc]
         path, version = self._locate(path, kwargs)
         if kwargs.get("refresh"):
             self._engine.cache.forget(path)
-        return self._describe(self._engine.files.stat(path, version))
+        return self._describe(self._stat(path, version))
 
     def exists(self, path: Any, **kwargs: Any) -> bool:
         """Unlike fsspec's, a failure to find out is an error rather than False."""
@@ -95,7 +96,7 @@ class BaseFileSystem(AbstractFileSystem):  # type: ignore[misc]
         except (FileNotFoundError, NotADirectoryError):
             found = [files.stat(path)]
         if version:
-            found = [files.stat(path, version)]
+            found = [self._stat(path, version)]
         found.sort(key=lambda info: (info.path, info.is_directory))
         if detail:
             return [self._describe(info) | {"name": self._name(info, versions)} for info in found]
@@ -151,15 +152,15 @@ class BaseFileSystem(AbstractFileSystem):  # type: ignore[misc]
         withdirs: bool = False,
         **kwargs: Any,
     ) -> Any:
-        found = self.find(path, maxdepth, withdirs, detail=True, **kwargs)
+        found = self.find(path, maxdepth=maxdepth, withdirs=withdirs, detail=True, **kwargs)
         sizes = {name: info["size"] for name, info in found.items()}
         return sum(sizes.values()) if total else sizes
 
-    def sizes(self, paths: Iterable[Any]) -> list[int]:
-        return Crew(_PARALLEL_STATS).map(self.size, list(paths))
+    def sizes(self, paths: Iterable[Any], batch_size: int | None = None) -> list[int]:
+        return Crew(batch_size or _PARALLEL_STATS).map(self.size, list(paths))
 
     def modified(self, path: Any) -> datetime:
-        info = self._engine.files.stat(*self._locate(path, {}))
+        info = self._stat(*self._locate(path, {}))
         if info.mtime_ns is None:
             code = Code.IS_A_DIRECTORY if info.is_directory else Code.UNIMPLEMENTED
             raise exception_for(code, "it has no time of change", self._engine.files.url(info.path))
@@ -167,7 +168,7 @@ class BaseFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def ukey(self, path: Any) -> str:
         """Return a hash that changes with the content, and not with the metadata."""
-        info = self._engine.files.stat(*self._locate(path, {}))
+        info = self._stat(*self._locate(path, {}))
         return str(tokenize(info.path, info.size, info.version or info.mtime_ns))
 
     def checksum(self, path: Any) -> int:
@@ -181,10 +182,16 @@ class BaseFileSystem(AbstractFileSystem):  # type: ignore[misc]
         path, version = self._locate(path, options)
         return self._engine.open(path, version, decode=options.get("decode", self.decode))
 
+    def _stat(self, path: str, version: str | None) -> FileInfo:
+        try:
+            return self._engine.files.stat(path, version)
+        except ObjectChangedError as error:
+            raise as_asked(error, version) from None
+
     def _glance(self, path: str, version: str | None) -> FileInfo | None:
         try:
             return self._engine.cache.stat(path, version, complete=False)
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError, ObjectChangedError):
             return None
 
     def _name(self, info: FileInfo, with_version: bool) -> str:
@@ -198,6 +205,13 @@ class BaseFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if info.mtime_ns is not None:
             described["mtime"] = info.mtime_ns / 1e9
         return described
+
+
+def as_asked(error: ObjectChangedError, version: str | None) -> OSError:
+    """To a caller who named a version, one that is gone is a file that is missing."""
+    if version is None:
+        return error
+    return exception_for(Code.NOT_FOUND, f"there is no version {version}", error.filename)
 
 
 def _directory(path: str) -> str:

@@ -1,58 +1,34 @@
-"""The fsspec methods that copy and move, within a filesystem or between two."""
+"""The fsspec methods that copy, within a filesystem or between two."""
 
 import contextlib
 import functools
 import itertools
 import os
-import posixpath
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.utils import isfilelike
 
+from cisternfs._fsspec._moving import MovingFileSystem
+from cisternfs._fsspec._progress import Progress
 from cisternfs._fsspec._selection import (
     Entry,
     Step,
     ancestors,
-    goes_inside,
     has_real_directories,
     is_many,
-    is_pattern,
     plan,
+    refuse_overlap,
+    without_implied,
 )
-from cisternfs._fsspec._writing import WritingFileSystem, file_mode
+from cisternfs._fsspec._writing import file_mode
 from cisternfs._parallel import Crew
 from cisternfs._streaming import Pieces, stream, stream_count, stream_local
-from filesystem_api import Code, code_of, exception_for, registry
+from filesystem_api import Code, exception_for
 
 
-class _Serial:
-    """An fsspec callback that many threads may report to. The lock is held during its calls."""
-
-    def __init__(self, callback: Any, lock: Any = None) -> None:
-        self._callback = callback or DEFAULT_CALLBACK
-        self._lock = lock or threading.Lock()
-
-    def set_size(self, size: int) -> None:
-        with self._lock:
-            self._callback.set_size(size)
-
-    def relative_update(self, count: int) -> None:
-        with self._lock:
-            self._callback.relative_update(count)
-
-    def branched(self, source: str, target: str) -> "_Serial":
-        with self._lock:
-            return _Serial(self._callback.branched(source, target).__enter__(), self._lock)
-
-    def close(self) -> None:
-        with self._lock:
-            self._callback.__exit__(None, None, None)
-
-
-class CopyingFileSystem(WritingFileSystem):
+class CopyingFileSystem(MovingFileSystem):
     def get(
         self,
         rpath: Any,
@@ -75,7 +51,7 @@ class CopyingFileSystem(WritingFileSystem):
         outfile: Any = None,
         **kwargs: Any,
     ) -> None:
-        source, progress = Entry(*self._locate(rpath, kwargs)), _Serial(callback)
+        source, progress = Entry(*self._locate(rpath, kwargs)), Progress(callback)
         if outfile is None and not isfilelike(lpath):
             self._take(Step(source, _absolute(lpath)), _local(), progress, kwargs, Crew(1))
             return
@@ -107,7 +83,7 @@ class CopyingFileSystem(WritingFileSystem):
         **kwargs: Any,
     ) -> None:
         step = Step(Entry(_absolute(lpath)), self._strip_protocol(rpath))
-        _local()._take(step, self, _Serial(callback), {**kwargs, "mode": mode}, Crew(1))
+        _local()._take(step, self, Progress(callback), {**kwargs, "mode": mode}, Crew(1))
 
     def copy(
         self,
@@ -122,55 +98,13 @@ class CopyingFileSystem(WritingFileSystem):
         """Copy on the server. With `on_error="ignore"`, a file that has gone is passed over."""
         self._engine.cache.forget(None if is_many(path1) else self._strip_protocol(path1))
         steps = plan(self, path1, self, path2, recursive, maxdepth)
-        self._refuse_overlap(steps)
+        refuse_overlap(steps)
         lenient = recursive if on_error is None else on_error == "ignore"
         self._carry_out(steps, self, callback, kwargs, lenient)
 
     def cp_file(self, path1: Any, path2: Any, **kwargs: Any) -> None:
         step = Step(Entry(*self._locate(path1, kwargs)), self._strip_protocol(path2))
-        self._take(step, self, _Serial(None), kwargs, Crew(1))
-
-    def mv(
-        self,
-        path1: Any,
-        path2: Any,
-        recursive: bool = False,
-        maxdepth: int | None = None,
-        callback: Any = DEFAULT_CALLBACK,
-        **kwargs: Any,
-    ) -> None:
-        """Move each file in one step, and a folder too where the store has real ones."""
-        progress = _Serial(callback)
-        single = not (is_many(path1) or is_many(path2))
-        if single and self._strip_protocol(path1) == self._strip_protocol(path2):
-            return
-        self._engine.cache.forget(self._strip_protocol(path1) if single else None)
-        if single and maxdepth is None and self._move_directory(path1, path2, recursive):
-            progress.set_size(1)
-            progress.relative_update(1)
-            return
-        steps = plan(self, path1, self, path2, recursive, maxdepth)
-        steps = [step for step in steps if step.source.path != step.target or step.source.version]
-        self._refuse_overlap(steps)
-        directories = [step.source.path for step in steps if step.source.is_directory]
-        steps = _without_implied(steps)
-        progress.set_size(len(steps))
-
-        def move(step: Step) -> None:
-            if step.source.is_directory:
-                self._engine.files.recursively_create_dir(step.target)
-            else:
-                self._move(step)
-            progress.relative_update(1)
-
-        Crew(stream_count(self._engine)).map(move, steps)
-        # A bucket stays, and so does a directory that something was moved into.
-        for failure in self._delete_empty(path for path in directories if "/" in path):
-            if failure and code_of(failure) not in (Code.NOT_FOUND, Code.DIRECTORY_NOT_EMPTY):
-                raise failure
-
-    def mv_file(self, path1: Any, path2: Any, **kwargs: Any) -> None:
-        self._move(Step(Entry(*self._locate(path1, kwargs)), self._strip_protocol(path2)))
+        self._take(step, self, Progress(None), kwargs, Crew(1))
 
     def _copy_to(
         self,
@@ -184,7 +118,7 @@ class CopyingFileSystem(WritingFileSystem):
         """As `copy`, to any filesystem."""
         steps = plan(self, path, target, target_path, recursive, None)
         if target._engine is self._engine:
-            self._refuse_overlap(steps)
+            refuse_overlap(steps)
         self._carry_out(steps, target, callback, options)
 
     def _carry_out(
@@ -196,13 +130,13 @@ class CopyingFileSystem(WritingFileSystem):
         lenient: bool = False,
     ) -> None:
         """Copy from here to any filesystem. `callback` counts steps, and its branches bytes."""
-        steps, blocked = _without_implied(steps), []
+        steps, blocked = without_implied(steps), []
         if has_real_directories(target):
             folders = {path for step in steps for path in ancestors(step.target)}
             folders.update(step.target for step in steps if step.source.is_directory)
             blocked = [s for s in steps if s.target in folders and not s.source.is_directory]
             steps = [s for s in steps if s.target not in folders or s.source.is_directory]
-        progress = _Serial(callback)
+        progress = Progress(callback)
         progress.set_size(len(steps))
         crew = Crew(min(stream_count(self._engine), stream_count(target._engine)))
 
@@ -226,14 +160,14 @@ class CopyingFileSystem(WritingFileSystem):
         self,
         step: Step,
         target: "CopyingFileSystem",
-        progress: _Serial,
+        progress: Progress,
         options: Mapping[str, Any],
         crew: Crew,
     ) -> None:
         source, on_server = step.source, target._engine is self._engine
         if not source.is_directory:
             try:
-                if on_server and self._engine.files.plugin is not registry.find(""):
+                if on_server and not self.local_file:
                     self._copy_on_server(step, progress, options)
                 else:
                     self._send(step, target, progress, options, crew)
@@ -249,7 +183,7 @@ class CopyingFileSystem(WritingFileSystem):
         else:
             target._make_folder(step.target)
 
-    def _copy_on_server(self, step: Step, progress: _Serial, options: Mapping[str, Any]) -> None:
+    def _copy_on_server(self, step: Step, progress: Progress, options: Mapping[str, Any]) -> None:
         source, path = step.source, self._target(step.target, {})
         chosen = self._write_options(options, None)
         if file_mode(options.get("mode", "overwrite")) == "xb":
@@ -264,7 +198,7 @@ class CopyingFileSystem(WritingFileSystem):
         self,
         step: Step,
         target: "CopyingFileSystem",
-        progress: _Serial,
+        progress: Progress,
         options: Mapping[str, Any],
         crew: Crew,
     ) -> None:
@@ -284,57 +218,12 @@ class CopyingFileSystem(WritingFileSystem):
     def _pieces(
         self, source: Entry, options: Mapping[str, Any], sized: Callable[[int], None], crew: Crew
     ) -> Pieces:
-        if self._engine.files.plugin is registry.find(""):
+        if self.local_file:
             return stream_local(source.path, sized)
         decode = options.get("decode", self.decode)
         version = source.version or self._locate("", options)[1]
         reader = self._engine.open(source.path, version, decode=decode)
         return stream(self._engine, reader, source.size, sized, crew)
-
-    def _move(self, step: Step) -> None:
-        files, source, target = self._engine.files, step.source, self._target(step.target, {})
-        self._make_parent(target)
-        if source.version is None:
-            files.rename(source.path, target)
-        else:
-            files.copy_file(source.path, source.version, target)
-            files.delete_file(source.path, source.version)
-        self._promised.settle(source.path)
-        self._promised.settle(target)
-
-    def _move_directory(self, path1: Any, path2: Any, recursive: bool) -> bool:
-        """Leave a whole directory to the plugin, if that is what `path1` is."""
-        (source, version), target = self._locate(path1, {}), self._strip_protocol(path2)
-        found = None if version or is_pattern(self, path1) else self._glance(source, None)
-        if found is None or not found.is_directory:
-            return False
-        real = has_real_directories(self)
-        if not (recursive or self._has_folders(source)):
-            message = "is a directory; move it recursively"
-            raise exception_for(Code.IS_A_DIRECTORY, message, self._engine.files.url(source))
-        if not real and "/" not in found.path:
-            return False
-        if goes_inside(source, self, target):
-            target = posixpath.join(target, posixpath.basename(found.path))
-        elif real and self._glance(target, None):  # Its contents are to join the target's.
-            return False
-        self._move(Step(Entry(found.path + ("" if real else "/")), target.rstrip("/")))
-        self._promised.remove(found.path)
-        return True
-
-    def _refuse_overlap(self, steps: list[Step]) -> None:
-        """Steps run at once, so one must not overwrite what another has yet to read."""
-        files = [step for step in steps if not step.source.is_directory]
-        sources = {step.source.path for step in files}
-        for source, target in files:
-            if target in sources and target != source.path:
-                raise ValueError(f"{target!r} is both a source and the target of {source.path!r}")
-
-
-def _without_implied(steps: list[Step]) -> list[Step]:
-    """Leave out the directories that another step brings about."""
-    implied = {path for step in steps for path in ancestors(step.target)}
-    return [step for step in steps if not (step.source.is_directory and step.target in implied)]
 
 
 def _absolute(path: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The file that `open` returns for reading."""
+"""The file that `open` returns for reading, and what it has in common with the one for writing."""
 
 import functools
 from collections.abc import Callable
@@ -12,22 +12,41 @@ from cisternfs._reader import FileReader
 from filesystem_api.buffers import writable_bytes
 
 
-class ReadableFile(FileReader):
-    """Has the attributes that libraries expect of fsspec's files. A pickle keeps its place."""
+class FileAttributes:
+    """What libraries expect of fsspec's files, and programs of gcsfs's."""
+
+    fs: BaseFileSystem
+    path: str
+    tell: Callable[..., int]
+
+    @property
+    def loc(self) -> int:
+        return self.tell()
+
+    @property
+    def full_name(self) -> str:
+        return str(self.fs.unstrip_protocol(self.path))
+
+    @property
+    def bucket(self) -> str:
+        return self.path.partition("/")[0]
+
+    @property
+    def key(self) -> str:
+        return self.path.partition("/")[2]
+
+    def url(self) -> str:
+        return str(self.fs.url(self.path))
+
+
+class ReadableFile(FileAttributes, FileReader):
+    """A pickle keeps its version and its place."""
 
     def __init__(self, fs: BaseFileSystem, reader: Reader, block_size: int | None = None) -> None:
         super().__init__(reader)
         self.fs = fs
         self.path = self.name = reader.path
         self.blocksize = block_size or fs.blocksize
-
-    @property
-    def loc(self) -> int:
-        return self._position
-
-    @property
-    def full_name(self) -> str:
-        return str(self.fs.unstrip_protocol(self.path))
 
     @property
     def generation(self) -> str | None:
@@ -88,9 +107,17 @@ class _BlockCachedFile(ReadableFile):
     def closed(self, closed: bool) -> None:
         self._open = not closed
 
+    def read(self, size: int | None = -1, /) -> bytes:
+        start = self.tell()
+        data = self._fetch(start, None if size is None or size < 0 else start + size)
+        self._position = start + len(data)
+        return data
+
+    read1 = read
+
     def readinto(self, buffer: Any, /) -> int:
         view = writable_bytes(buffer)
-        data = FileReader.read(self, len(view))
+        data = _BlockCachedFile.read(self, len(view))
         view[: len(data)] = data
         return len(data)
 

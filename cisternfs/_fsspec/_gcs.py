@@ -38,7 +38,7 @@ class CisternFileSystem(GcsMethodsFileSystem, Chainable):
     """
 
     protocol = _Protocol()
-    blocksize = 5 << 20
+    blocksize = default_block_size = 5 << 20
     _schemes = SCHEMES
 
     def __init__(
@@ -65,7 +65,7 @@ class CisternFileSystem(GcsMethodsFileSystem, Chainable):
     ) -> None:
         if consistency not in (None, "none", "size", "md5", "crc32c"):
             raise ValueError(f"consistency is {consistency!r}; it takes none, size, md5 or crc32c")
-        if unused := (session_kwargs or {}).keys() - {"trust_env"}:
+        if unused := (session_kwargs or {}).keys() - {"trust_env", "timeout"}:
             message = f"session_kwargs are aiohttp's, so {', '.join(sorted(unused))} has no effect"
             warnings.warn(message, stacklevel=4)
         self.project = project or os.environ.get("GCSFS_DEFAULT_PROJECT", "").strip()
@@ -77,6 +77,8 @@ class CisternFileSystem(GcsMethodsFileSystem, Chainable):
             "endpoint_url": endpoint_url,
             "default_location": default_location,
         }
+        if requests_timeout is None:
+            requests_timeout = (session_kwargs or {}).get("timeout")
         times = {"cache_timeout": cache_timeout, "requests_timeout": requests_timeout}
         engine = engine_for("gs", options | settings_from_gcsfs(kwargs | times))
         super().__init__(engine, kwargs | {"asynchronous": asynchronous, "loop": loop})
@@ -84,6 +86,7 @@ class CisternFileSystem(GcsMethodsFileSystem, Chainable):
         self.consistency = consistency or "none"
         self.requester_pays = requester_pays
         self.default_location = default_location
+        self.cache_timeout = cache_timeout
         self._guessing = bool(kwargs.get("generation_in_url")) and not version_aware
         self.version_aware = version_aware or self._guessing
         # Refreshing changes the caller's credentials object, so note how it came.

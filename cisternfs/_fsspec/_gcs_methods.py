@@ -6,7 +6,8 @@ from datetime import datetime, timedelta
 from typing import Any
 from urllib.parse import quote
 
-from cisternfs._fsspec._async import AsyncMethodsFileSystem, threaded
+from cisternfs._fsspec._async import threaded
+from cisternfs._fsspec._gcs_signatures import GcsSignaturesFileSystem
 from filesystem_api import Code, WriteOptions, exception_for
 
 _FIXED_KEYS = (
@@ -27,7 +28,7 @@ _ATTRIBUTES = (
 )
 
 
-class GcsMethodsFileSystem(AsyncMethodsFileSystem):
+class GcsMethodsFileSystem(GcsSignaturesFileSystem):
     consistency = "none"
 
     @property
@@ -35,17 +36,19 @@ class GcsMethodsFileSystem(AsyncMethodsFileSystem):
         """The project's buckets, each with a final slash."""
         return [name + "/" for name in self.ls("")]
 
-    def mkdir(  # type: ignore[override]  # The arguments are in gcsfs's order.
+    def mkdir(
         self,
         path: Any,
+        create_parents: bool = False,
+        enable_hierarchical_namespace: bool = False,
+        placement: str | None = None,
+        location: str | None = None,
+        *,
         acl: str | None = "projectPrivate",
         default_acl: str | None = "bucketOwnerFullControl",
-        location: str | None = None,
-        create_parents: bool = False,
         enable_versioning: bool = False,
         enable_object_retention: bool = False,
         iam_configuration: Mapping[str, Any] | None = None,
-        enable_hierarchical_namespace: bool = False,
         exist_ok: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -64,7 +67,10 @@ class GcsMethodsFileSystem(AsyncMethodsFileSystem):
             settings: dict[str, Any] = {"location": location}
             if enable_versioning:
                 settings["versioning"] = {"enabled": True}
-            if enable_hierarchical_namespace:
+            if placement is not None:
+                settings["customPlacementConfig"] = {"dataLocations": [placement]}
+                settings["storageClass"] = "RAPID"
+            if enable_hierarchical_namespace or placement is not None:
                 settings["hierarchicalNamespace"] = {"enabled": True}
                 uniform = {"uniformBucketLevelAccess": {"enabled": True}}
                 iam_configuration = iam_configuration or uniform

@@ -55,8 +55,9 @@ class NamespaceFileSystem(ReadingFileSystem):
     def makedirs(self, path: Any, exist_ok: bool = False) -> None:
         """Where empty directories cannot exist, only this process will see one."""
         path = self._strip_protocol(path)
-        if has_real_directories(self) and not exist_ok:
-            self.mkdir(path)
+        if not exist_ok and self._has_folders(path):
+            self._make_folder(path.rstrip("/").rpartition("/")[0])
+            self._engine.files.create_dir(path.rstrip("/"))
         elif not self._make_folder(path):
             self._promised.add(path)
 
@@ -92,7 +93,12 @@ class NamespaceFileSystem(ReadingFileSystem):
             self._engine.cache.forget(name)
             pattern = is_pattern(self, name)
             if pattern or (recursive and not whole):
-                entries += select(self, name, pattern, recursive and not whole, maxdepth)
+                found = select(self, name, pattern, recursive and not whole, maxdepth)
+                if self.local_file:
+                    found = _selection.links_as_files(found)
+                elif pattern and not has_real_directories(self):  # `bucket/**` matches the bucket.
+                    found = [entry for entry in found if entry.path != name.partition("/")[0]]
+                entries += found
             else:
                 entries.append(Entry(*self._locate(name, {}), is_directory=name.endswith("/")))
         outcomes = self._delete(entries, whole)

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from cistern_cache import Transfer
-from cisternfs._fsspec._base import BaseFileSystem
+from cisternfs._fsspec._base import BaseFileSystem, as_asked
 from cisternfs._fsspec._file import ReadableFile
 from cisternfs._listing import has_magic
-from filesystem_api import Code, exception_for
+from filesystem_api import Code, ObjectChangedError, exception_for
 
 Slice = tuple[int | None, int | None]
 
@@ -21,7 +21,10 @@ class ReadingFileSystem(BaseFileSystem):
         self, path: Any, start: int | None = None, end: int | None = None, **kwargs: Any
     ) -> bytes:
         """Return the bytes of `content[start:end]`."""
-        return self._reader(path, kwargs).read_bytes(*as_slice(start, end), sequential=True)
+        try:
+            return self._reader(path, kwargs).read_bytes(*as_slice(start, end), sequential=True)
+        except ObjectChangedError as error:
+            raise as_asked(error, self._locate(path, kwargs)[1]) from None
 
     def read_into(self, path: Any, buffer: Any, offset: int = 0, **kwargs: Any) -> int:
         """Fill any writable buffer from `offset`. The count is short only at the file's end."""
@@ -117,9 +120,11 @@ class ReadingFileSystem(BaseFileSystem):
                 name
                 for match, info in found.items()
                 if recursive or info["type"] == "file"
-                for name in ([match] if info["type"] == "file" else self.find(match, depth))
+                for name in (
+                    [match] if info["type"] == "file" else self.find(match, maxdepth=depth)
+                )
             ]
-        return list(self.find(path, depth)) if recursive else [path]
+        return list(self.find(path, maxdepth=depth)) if recursive else [path]
 
     def _gather(
         self, transfers: Iterator[Transfer[list[bytes]]], on_error: str

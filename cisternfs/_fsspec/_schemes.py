@@ -40,6 +40,7 @@ class SchemeFileSystem(AsyncMethodsFileSystem):
 
 class _LocalFileSystem(SchemeFileSystem):
     root_marker = "/"
+    local_file = True
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:

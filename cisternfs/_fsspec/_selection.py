@@ -130,6 +130,31 @@ def goes_inside(source: str, target: BaseFileSystem, path: str) -> bool:
     return found is not None and found.is_directory
 
 
+def refuse_overlap(steps: list[Step]) -> None:
+    """Steps run at once, so one must not overwrite what another has yet to read."""
+    files = [step for step in steps if not step.source.is_directory]
+    sources = {step.source.path for step in files}
+    for source, target in files:
+        if target in sources and target != source.path:
+            raise ValueError(f"{target!r} is both a source and the target of {source.path!r}")
+
+
+def without_implied(steps: list[Step]) -> list[Step]:
+    """Leave out the directories that another step brings about."""
+    implied = {path for step in steps for path in ancestors(step.target)}
+    return [step for step in steps if not (step.source.is_directory and step.target in implied)]
+
+
+def links_as_files(entries: list[Entry]) -> list[Entry]:
+    """A link to a local directory is moved or deleted itself, and what it leads to stays."""
+    links = {entry.path for entry in entries if entry.is_directory and os.path.islink(entry.path)}
+    return [
+        entry._replace(is_directory=False) if entry.path in links else entry
+        for entry in entries
+        if links.isdisjoint(ancestors(entry.path))
+    ]
+
+
 def outermost(directories: list[str]) -> list[str]:
     """Leave out those that lie within another."""
     given = set(directories)

@@ -11,11 +11,14 @@ from fsspec.compression import compr
 from fsspec.core import get_compression
 
 from cisternfs._fsspec import _transaction
+from cisternfs._fsspec._base import Info, as_asked
+from cisternfs._fsspec._file import FileAttributes
 from cisternfs._fsspec._namespace import NamespaceFileSystem
 from cisternfs._parallel import Crew
 from cisternfs._streaming import stream_count
-from cisternfs._writer import FileWriter, TextWriter
-from filesystem_api import Code, WriteOptions, exception_for
+from cisternfs._text_writer import TextWriter
+from cisternfs._writer import FileWriter
+from filesystem_api import Code, ObjectChangedError, WriteOptions, exception_for
 
 _MODES = {"overwrite": "wb", "create": "xb", "append": "ab"}
 
@@ -87,13 +90,16 @@ class WritingFileSystem(NamespaceFileSystem):
             self.pipe_file(path, b"", **kwargs)
         elif not self.exists(path):
             with contextlib.suppress(FileExistsError):
-                self.pipe_file(path, b"", "create", **kwargs)
+                self.pipe_file(path, b"", mode="create", **kwargs)
 
     def _open(
         self, path: str, mode: str = "rb", block_size: int | None = None, **kwargs: Any
     ) -> Any:
         if mode == "rb":
-            return super()._open(path, mode, block_size, **kwargs)
+            try:
+                return super()._open(path, mode, block_size, **kwargs)
+            except ObjectChangedError as error:
+                raise as_asked(error, self._locate(path, kwargs)[1]) from None
         if mode not in _MODES.values():
             raise ValueError(f"mode is {mode!r}, but it takes rb, wb, xb or ab")
         path = self._target(path, kwargs)
@@ -145,19 +151,15 @@ class WritingFileSystem(NamespaceFileSystem):
         return name
 
 
-class OpenWriter(FileWriter):
-    """Has the attributes that libraries expect of fsspec's files."""
-
+class OpenWriter(FileAttributes, FileWriter):
     fs: WritingFileSystem
     blocksize: int
 
-    @property
-    def loc(self) -> int:
-        return self.tell()
+    def info(self) -> Info:
+        """Return what `fs.info` says now: of the old file until this one is published."""
+        return self.fs.info(self.path)
 
-    @property
-    def full_name(self) -> str:
-        return str(self.fs.unstrip_protocol(self.path))
+    details = property(info)
 
     def _published(self) -> None:
         self.fs._promised.settle(self.path)

@@ -1,7 +1,6 @@
 import uuid
 
 import pytest
-from fsspec.registry import _registry, known_implementations
 
 from cisternfs import CisternFileSystem
 
@@ -19,14 +18,3 @@ def make_bucket(gcs_emulator):
         return name
 
     return make_bucket
-
-
-@pytest.fixture
-def registry_restored(monkeypatch):
-    """Undo what `register` does to fsspec and to the environment."""
-    monkeypatch.setenv("CISTERNFS_REGISTER", "")
-    before = [(table, dict(table)) for table in (_registry, known_implementations)]
-    yield
-    for table, entries in before:
-        table.clear()
-        table.update(entries)

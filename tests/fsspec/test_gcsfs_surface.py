@@ -8,8 +8,11 @@ from datetime import UTC, datetime, timedelta
 from urllib.parse import parse_qs, urlsplit
 from urllib.request import urlopen
 
+import aiohttp
 import fsspec
+import fsspec.generic
 import gcsfs.core
+import gcsfs.extended_gcsfs
 import google.auth.credentials
 import pytest
 from cryptography.hazmat.primitives import serialization
@@ -33,14 +36,39 @@ class Refreshing(google.auth.credentials.Credentials):
         self.token = "fetched-" + "secret"
 
 
-@pytest.mark.parametrize("method", ["__init__", "mkdir", "setxattrs", "merge", "url", "getxattr"])
-def test_arguments_have_gcsfs_order_and_defaults(method):
-    def named(function):
-        parameters = inspect.signature(function).parameters.values()
-        return [(each.name, each.default) for each in parameters if each.name != "kwargs"]
+def parameters(function):
+    return [
+        (each.name, each.default)
+        for each in inspect.signature(function).parameters.values()
+        if each.kind is each.POSITIONAL_OR_KEYWORD
+    ]
 
-    theirs = named(getattr(gcsfs.core.GCSFileSystem, method))
-    assert named(getattr(CisternFileSystem, method))[: len(theirs)] == theirs
+
+def test_the_constructor_has_gcsfs_order_and_defaults():
+    assert parameters(CisternFileSystem.__init__) == parameters(gcsfs.core.GCSFileSystem.__init__)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        *("cat_file", "cp_file", "find", "getxattr", "info", "ls", "makedirs", "merge", "mkdir"),
+        *("mv", "pipe_file", "put_file", "rm", "setxattrs", "sign", "url"),
+    ],
+)
+def test_arguments_are_in_gcsfs_order(method):
+    exported, plain = gcsfs.extended_gcsfs.ExtendedGcsFileSystem, gcsfs.core.GCSFileSystem
+    model = exported if method == "mkdir" else plain
+    theirs = parameters(getattr(model, f"_{method}", None) or getattr(model, method))
+    ours = parameters(getattr(CisternFileSystem, method))
+    shared = min(len(ours), len(theirs))  # The rest can be given by name.
+    assert shared >= min(len(theirs), 7)
+    assert list(dict(ours))[:shared] == list(dict(theirs))[:shared]
+
+
+def test_content_goes_by_either_name(fs, b):
+    fs.pipe_file(f"{b}/gcsfs", data=b"1")
+    fs.pipe_file(f"{b}/fsspec", value=b"2")
+    assert fs.cat([f"{b}/gcsfs", f"{b}/fsspec"]) == {f"{b}/gcsfs": b"1", f"{b}/fsspec": b"2"}
 
 
 def test_answers_equal_those_of_gcsfs(fs, peer, gcs_emulator, b):
@@ -76,6 +104,7 @@ def test_open_options_reach_the_object(fs, gcs_emulator, b):
     with fs.open(f"{b}/a.csv", "wb", block_size=1 << 18, acl="private", **options) as file:
         file.write(b"a,b")
     info = fs.info(f"{b}/a.csv")
+    assert file.details == info
     assert (info["contentType"], info["metadata"]) == ("text/csv", {"k": "v"})
     assert (info["cacheControl"], info["contentLanguage"]) == ("no-store", "en")
     assert info["kmsKeyName"].startswith("keys/k")
@@ -83,6 +112,7 @@ def test_open_options_reach_the_object(fs, gcs_emulator, b):
     with fs.open(f"{b}/a.csv", cache_type="readahead", cache_options={}) as file:
         assert (file.readuntil(b","), file.readuntil(b"??")) == (b"a,", b"b")
         assert (file.details, file.generation) == (info, info["generation"])
+        assert (file.bucket, file.key, file.url()) == (b, "a.csv", fs.url(f"{b}/a.csv"))
 
 
 def test_md5_consistency_gives_a_large_object_an_md5(gcs_emulator, b):
@@ -98,7 +128,7 @@ def test_if_generation_match_guards_a_write(fs, b):
     fs.pipe(f"{b}/x", b"1", if_generation_match=0)
     first = fs.info(f"{b}/x")["generation"]
     fs.pipe(f"{b}/x", b"2", if_generation_match=int(first))
-    with pytest.raises(OSError, match="changed"):
+    with pytest.raises(OSError, match="replaced generation"):
         fs.pipe(f"{b}/x", b"3", if_generation_match=first)
     with pytest.raises(FileExistsError):
         fs.pipe(f"{b}/x", b"3", if_generation_match=0)
@@ -122,8 +152,9 @@ def test_paths_can_name_generations(gcs_emulator, make_bucket, tmp_path):
     fs.cp(f"{b}/x#{old}", f"{b}/restored")
     fs.rm(f"{b}/x#{old}")
     assert not fs.exists(f"{b}/x#{old}")
-    with pytest.raises(FileNotFoundError):
-        fs.open(f"{b}/x#{old}")
+    for method in (fs.open, fs.info, fs.ls, fs.cat_file, lambda p: asyncio.run(fs._cat_file(p))):
+        with pytest.raises(FileNotFoundError, match=old):
+            method(f"{b}/x#{old}")
     assert fs.cat(f"{b}/*") == {f"{b}/restored": b"old", f"{b}/x": b"new"}
 
 
@@ -145,7 +176,11 @@ def test_requester_pays_names_the_project(fs, gcs_emulator, b):
         payer = CisternFileSystem(**paying)
         payer.cp(f"{b}/x", f"{b}/y")
         assert payer.cat(f"{b}/y") == b"abc"
-        assert {request.query["userProject"] for request in gcs_emulator.log()} == {"p"}
+        billed = [
+            request.query.get("userProject") or request.headers["x-goog-user-project"]
+            for request in gcs_emulator.log()
+        ]
+        assert set(billed) == {"p"}
 
 
 def test_a_signed_url_reads_the_object(gcs_emulator, b):
@@ -222,9 +257,10 @@ def test_coroutines_run_at_once_on_the_callers_loop(gcs_emulator, b, tmp_path):
         assert await fs._ls(b) == [f"{b}/new"]
         with pytest.raises(FileNotFoundError):
             await fs._cat_file(paths[0])
+        gcs_emulator.put(b, "slow", b"abc")
         gcs_emulator.inject("download", "stall-always", forever=True)
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(fs._cat_file(paths[1]), 0.05)
+            await asyncio.wait_for(fs._cat_file(f"{b}/slow"), 0.05)
         await session.close()
 
     asyncio.run(main())
@@ -278,6 +314,18 @@ def test_no_fetched_token_is_in_a_pickle_or_a_repr(gcs_emulator, b, by_position)
     assert "secret" not in shown
 
 
+def test_rsync_copies_both_ways_and_only_what_differs(fs, gcs_emulator, b, tmp_path):
+    (tmp_path / "in" / "d").mkdir(parents=True)
+    (tmp_path / "in" / "d" / "x").write_text("abc")
+    fs.pipe(f"{b}/up/extra", b"")
+    for _ in range(2):
+        fsspec.generic.rsync(f"file://{tmp_path}/in", f"cistern://{b}/up", delete_missing=True)
+    assert gcs_emulator.names(b) == ["up/d/x"]
+    assert gcs_emulator.counters().by_operation["upload"] == 2
+    fsspec.generic.rsync(f"cistern://{b}/up", f"file://{tmp_path}/out")
+    assert (tmp_path / "out" / "d" / "x").read_text() == "abc"
+
+
 def test_threads_share_an_instance(fs):
     found = []
     thread = threading.Thread(target=lambda: found.append(CisternFileSystem()))
@@ -293,6 +341,8 @@ def test_gcsfs_keywords_become_settings_or_say_that_they_cannot(gcs_emulator, mo
     ages = [{"cache_timeout": -1}, {"use_listings_cache": False}, {"listings_expiry_time": 3600}]
     assert [settings(**each).stat_cache_max_age for each in ages] == [0, 0, 5]
     assert settings(requests_timeout=7).read_timeout == 7
+    timed = settings(session_kwargs={"timeout": aiohttp.ClientTimeout(sock_connect=3, sock_read=4)})
+    assert (timed.connect_timeout, timed.idle_timeout, timed.read_timeout) == (3, 4, None)
     with pytest.warns(UserWarning, match="proxy has no effect"):
         settings(session_kwargs={"proxy": "p", "trust_env": True})
     with pytest.raises(TypeError, match="did you mean 'version_aware'"):

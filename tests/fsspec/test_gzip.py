@@ -60,10 +60,17 @@ def test_the_stored_bytes_can_be_asked_for(fs, gcs_emulator, gcs_bucket, tmp_pat
     assert WAYS[way](CisternFileSystem(decode=False), f"{gcs_bucket}/x", tmp_path) == STORED
 
 
+def test_a_server_that_never_honours_ranges_is_refused(fs, gcs_emulator, gcs_bucket):
+    gcs_emulator.put(gcs_bucket, "x", STORED, content_encoding="gzip")
+    gcs_emulator.inject("download", "ignore-range", forever=True)
+    with pytest.raises(OSError, match="Range"):
+        fs.cat_file(f"{gcs_bucket}/x", 100, 200)
+
+
 @pytest.mark.parametrize("ignoring_ranges", [False, True])
 def test_ranges_are_slices_of_the_decoded_bytes(fs, gcs_emulator, path, ignoring_ranges):
     if ignoring_ranges:
-        gcs_emulator.inject("download", "ignore-range", forever=True)
+        gcs_emulator.inject("download", "ignore-range", "ignore-range")
     assert fs.cat_file(path, 100, 200) == TEXT[100:200]
     assert fs.tail(path, 7) == TEXT[-7:]
     with fs.open(path) as file:

@@ -214,6 +214,12 @@ def test_buckets_are_made_listed_and_deleted(fs, b):
     assert fs.ls("") == []
 
 
+def test_a_placement_makes_a_zonal_bucket(fs, b):
+    fs.mkdir(f"{b}-zonal", placement="us-central1-a", location="us-central1")
+    info = fs.info(f"{b}-zonal")
+    assert (info["storageClass"], info["hierarchicalNamespace"]) == ("RAPID", {"enabled": True})
+
+
 def test_makedirs_stores_nothing_in_a_flat_bucket_yet_is_believed(fs, b, names):
     fs.makedirs(f"{b}/a/b")
     fs.mkdir(f"{b}/c")
@@ -233,6 +239,8 @@ def test_folders_of_a_hierarchical_bucket_are_real(fs, gcs_emulator, b):
     fs.makedirs(f"{b}/a/empty", exist_ok=True)
     fs.pipe({f"{b}/a/{number}": b"" for number in range(3)})
     assert f"{b}/a/empty" in fs.ls(f"{b}/a")
+    with pytest.raises(FileExistsError):
+        fs.makedirs(f"{b}/a/empty")
     gcs_emulator.reset_counters()
     fs.mv(f"{b}/a", f"{b}/z")
     operations = gcs_emulator.counters().by_operation
@@ -262,5 +270,7 @@ def test_local_trees_move_and_go_without_following_links(tmp_path):
     assert (tmp_path / "f" / "link").is_symlink()
     fs.rm(f"{root}/f/link")
     (tmp_path / "f" / "link").symlink_to(tmp_path / "kept")
-    fs.rm(f"{root}/f/*", recursive=True)
+    fs.rm(f"{root}/f/**")
+    (tmp_path / "link").symlink_to(tmp_path / "kept")
+    fs.rm(f"{root}/l*", recursive=True)
     assert fs.find(root) == [f"{root}/kept/x"]

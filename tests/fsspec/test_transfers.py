@@ -184,9 +184,9 @@ def test_a_file_may_grow_during_its_upload_but_not_shrink(fs, gcs_bucket, tmp_pa
         (tmp_path / "log").write_bytes(DATA)
         return Callback(hooks={"resize": lambda *_: os.truncate(tmp_path / "log", size)})
 
-    fs.put_file(tmp_path / "log", f"{gcs_bucket}/log", resizing(len(DATA) + 9))
+    fs.put_file(tmp_path / "log", f"{gcs_bucket}/log", callback=resizing(len(DATA) + 9))
     with pytest.raises(ObjectChangedError, match="shrank"):
-        fs.put_file(tmp_path / "log", f"{gcs_bucket}/log", resizing(MIB))
+        fs.put_file(tmp_path / "log", f"{gcs_bucket}/log", callback=resizing(MIB))
     assert fs.cat(f"{gcs_bucket}/log") == DATA
 
 

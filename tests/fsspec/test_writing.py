@@ -94,12 +94,14 @@ def test_an_exception_leaves_the_old_object_and_no_debris(fs, path, stored, size
     assert fs.info(path, refresh=True)["generation"] == generation
 
 
-@pytest.mark.parametrize("codec", ["gzip", "bz2", "xz", "zip"])
-def test_compressed_text_round_trips(fs, path, stored, codec):
+@pytest.mark.parametrize(
+    ("codec", "magic"), [("gzip", b"\x1f\x8b"), ("bz2", b"BZ"), ("xz", b"\xfd7z"), ("zip", b"PK")]
+)
+def test_compressed_text_round_trips(fs, path, stored, codec, magic):
     text = "é line\n" * 20000
     with fs.open(path, "w", compression=codec, encoding="utf-8") as file:
         file.write(text)
-    assert len(stored()["x"]) < len(text) / 10
+    assert stored()["x"].startswith(magic)
     with fs.open(path, "r", compression=codec, encoding="utf-8") as file:
         assert file.read() == text
 
