@@ -48,7 +48,8 @@ def load_into(
         strict: Whether missing or unexpected keys are an error.
 
     Raises:
-        RuntimeError: Shapes or, with `strict`, keys do not match. The module is unchanged.
+        RuntimeError: Shapes or, with `strict`, keys do not match, or `state_dict()` gives
+            copies. The module is unchanged.
     """
     torch = import_torch("load_into")
     home = None if device is None else open_device(device)
@@ -58,6 +59,7 @@ def load_into(
     def fill() -> IncompatibleKeys:
         stored = _renamed(entries_by_name(open_files(urls, storage_options)), rename)
         pairs, keys = _match(stored, state, strict)
+        _refuse_copies(module, {name: state[name] for name in stored if name in state})
         targets = _Targets(home, [tensor for _, tensor in pairs])
         loads = [load for entry, tensor in pairs for load in targets.loads(entry, tensor)]
         partial = {load.entry.name for load in loads if load.view.nbytes != load.entry.view.nbytes}
@@ -110,6 +112,22 @@ def _match(
     if faults:
         raise RuntimeError("the checkpoint does not fit the module: " + "; ".join(faults))
     return list(pairs.values()), keys
+
+
+def _refuse_copies(module: Any, state: Mapping[str, Any]) -> None:
+    """Hooks and extra state can put temporaries in a `state_dict`. Filling those does nothing."""
+    own = {_storage(tensor) for tensor in itertools.chain(module.parameters(), module.buffers())}
+    if copies := [name for name, tensor in state.items() if _storage(tensor) not in own]:
+        raise RuntimeError(
+            f"state_dict() gives copies of {_some(copies)}, which cannot be filled in place: "
+            "use module.load_state_dict(load_tensors(url))"
+        )
+
+
+def _storage(tensor: Any) -> Hashable:
+    if tensor.is_meta or _is_dtensor(tensor):
+        return id(tensor)
+    return tensor.device, tensor.untyped_storage().data_ptr()
 
 
 def _identity(tensor: Any) -> Hashable:

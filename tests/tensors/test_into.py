@@ -120,3 +120,19 @@ def test_autograd_notices_that_parameters_changed(bucket):
     load_into(module, bucket.safetensors("m.safetensors", nn.Linear(2, 2).state_dict()))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_copies_made_by_a_state_dict_hook_are_refused_and_views_are_filled(bucket):
+    def hooked(change):
+        module = torch.nn.Linear(3, 3, bias=False)
+        module.register_state_dict_post_hook(
+            lambda module, state, *_: state.update(weight=change(state["weight"]))
+        )
+        return module
+
+    weight = torch.arange(9.0).reshape(3, 3)
+    url = bucket.safetensors("m.safetensors", {"weight": weight})
+    with pytest.raises(RuntimeError, match="copies of 'weight'"):
+        load_into(hooked(torch.clone), url)
+    load_into(transposed := hooked(torch.t), url)
+    assert torch.equal(transposed.weight.T, weight)
