@@ -150,9 +150,12 @@ class DeviceLoader:
                 self._state = state
             if staged is None:
                 feeder.close()
-                if error is not None:
-                    raise error
-                return
+                try:
+                    if error is not None:
+                        raise error
+                    return
+                finally:
+                    del error  # Or a cycle through its traceback keeps the source's workers alive.
             batch = [feeder.stager.hand_over(staged)]
             del staged  # The consumer alone decides how long the batch takes device memory.
             now = time.monotonic()

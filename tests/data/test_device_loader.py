@@ -1,0 +1,231 @@
+"""`DeviceLoader` on the CPU, on a GPU's double, and on CUDA where there is one."""
+
+import collections
+import dataclasses
+import itertools
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import cisternfs
+from cisternfs._staging import pinned_bytes
+from cisternfs.data import ArrayDataset, DeviceLoader
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+Pair = collections.namedtuple("Pair", "left right")
+MIB = 1 << 20
+DELAY_CYCLES = 20_000_000  # About 10 ms.
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    values: torch.Tensor
+    name: str
+
+
+@pytest.fixture(params=["double", pytest.param("cuda", marks=needs_cuda)])
+def staged(request, late_device):
+    """A device that batches reach through pinned memory."""
+    return late_device if request.param == "double" else "cuda"
+
+
+@pytest.fixture(params=["cpu", "double", pytest.param("cuda", marks=needs_cuda)])
+def device(request, late_device):
+    return late_device if request.param == "double" else request.param
+
+
+def numbered(count, size=100_000):
+    return (torch.full([size], number, dtype=torch.int32) for number in range(count))
+
+
+def feeders():
+    return [thread for thread in threading.enumerate() if thread.name == "cisternfs-batches"]
+
+
+def test_nested_batches_keep_their_shape_and_values(device):
+    base = torch.randn(4, 3, 6, 5)
+    tensors = [
+        base,
+        base[1:, :, ::2],
+        base.transpose(0, 3),
+        base.contiguous(memory_format=torch.channels_last),
+        base[0, 0, 0].expand(7, 5),
+        base.bfloat16(),
+        base > 0,
+        torch.view_as_complex(base[..., :2].contiguous()).conj(),
+        torch.tensor(3),
+        torch.empty(0, 2),
+    ]
+    batch = collections.OrderedDict(
+        tensors=tensors,
+        pair=Pair(np.arange(6, dtype=">u2")[::-2], ("text", None, np.array(["a"]))),
+        frozen=Frozen(base, "name"),
+    )
+    (moved,) = DeviceLoader([batch], device)
+    assert type(moved) is collections.OrderedDict and batch["tensors"][0] is base
+    for actual, expected in zip(moved["tensors"], tensors, strict=True):
+        assert actual.is_cuda == (device == "cuda")
+        torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0)
+    assert moved["tensors"][3].is_contiguous(memory_format=torch.channels_last)
+    assert moved["pair"].left.dtype == torch.uint16 and moved["pair"].left.tolist() == [5, 3, 1]
+    assert moved["pair"].right is batch["pair"].right
+    assert moved["frozen"].name == "name" and torch.equal(moved["frozen"].values.cpu(), base)
+
+
+@pytest.mark.parametrize("staging_mb", [0, 0.25, 64])
+def test_kept_batches_survive_the_reuse_of_slots_within_the_budget(staged, staging_mb):
+    kept, pinned = [], []
+    for number, batch in enumerate(DeviceLoader(numbered(30), staged, staging_mb=staging_mb)):
+        assert (batch == number).all()
+        kept.append(batch)
+        pinned.append(pinned_bytes())
+    assert [batch.unique().tolist() for batch in kept] == [[number] for number in range(30)]
+    assert max(pinned) <= staging_mb * MIB and bool(max(pinned)) == bool(staging_mb)
+    assert pinned_bytes() == 0
+
+
+def test_the_source_may_reuse_its_buffer(staged):
+    buffer = torch.empty(1000)
+    batches = list(DeviceLoader((buffer.fill_(number) for number in range(9)), staged))
+    assert [batch.mean().item() for batch in batches] == list(range(9))
+
+
+@pytest.mark.parametrize("ending", ["close", "break"])
+def test_pinned_memory_and_the_thread_go_when_a_pass_ends_early(staged, ending):
+    before, batches = feeders(), list(numbered(20))
+    loader = DeviceLoader(batches, staged)
+    iterator = iter(loader)
+    assert next(iterator)[0] == 0 and pinned_bytes() > 0
+    (thread,) = set(feeders()) - set(before)
+    if ending == "close":
+        loader.close()
+        assert list(iterator) == []
+    else:
+        del iterator
+    thread.join(60)
+    assert pinned_bytes() == 0 and not thread.is_alive()
+    assert len(list(loader)) == 20
+
+
+def test_only_so_many_batches_are_taken_ahead(device):
+    taken, full = [], threading.Event()
+
+    def source():
+        for number in itertools.count():
+            taken.append(number)
+            if number == 3:
+                full.set()
+            yield torch.tensor(number)
+
+    with DeviceLoader(source(), device, prefetch=3) as loader:
+        assert next(iter(loader)) == 0
+        assert full.wait(60)
+        time.sleep(0.05)
+        assert len(taken) == 4
+        assert next(iter(loader)) == 1  # An iterator's prefetched batches are not lost.
+
+
+def test_an_error_of_the_source_comes_in_its_turn(device):
+    def source():
+        yield from numbered(2)
+        raise KeyError("third")
+
+    seen = []
+    with pytest.raises(KeyError, match="third"):
+        seen.extend(int(batch[0]) for batch in DeviceLoader(source(), device))
+    assert seen == [0, 1]
+
+
+def test_a_batch_that_contains_itself_is_refused():
+    batch = []
+    batch.append(batch)
+    with pytest.raises(ValueError, match="nested more than 64 deep"):
+        list(DeviceLoader([batch], "cpu"))
+
+
+def test_waiting_and_working_are_reported_apart():
+    def slow():
+        for number in range(3):
+            time.sleep(0.1)
+            yield number
+
+    before = cisternfs.stats()
+    starved, fed = DeviceLoader(slow(), "cpu"), DeviceLoader(range(3), "cpu")
+    assert list(starved) == [0, 1, 2]
+    for _ in fed:
+        time.sleep(0.1)
+    assert starved.stats()["wait_fraction"] > 0.5 > fed.stats()["wait_fraction"]
+    assert starved.stats()["first_wait_seconds"] > 0 and fed.stats()["busy_seconds"] >= 0.2
+    after = cisternfs.stats()
+    assert after["loader_batches"] - before.get("loader_batches", 0) == 6
+    waits = [
+        each.stats()[f"{kind}wait_seconds"] for each in (starved, fed) for kind in ("", "first_")
+    ]
+    reported = after["loader_wait_seconds"] - before.get("loader_wait_seconds", 0)
+    assert reported == pytest.approx(sum(waits))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+def test_without_cuda_batches_stay_on_the_cpu_with_a_warning():
+    with pytest.warns(RuntimeWarning, match="CUDA is not available"):
+        loader = DeviceLoader([torch.ones(2)], "cuda")
+    assert (loader.device, len(loader), next(iter(loader)).tolist()) == ("cpu", 1, [1, 1])
+
+
+def test_staged_batches_do_not_count_in_the_state(bucket, staged):
+    dataset = ArrayDataset(bucket.put("a.bin", np.arange(40).tobytes()), dtype="int64")
+
+    def make():
+        batches = StatefulDataLoader(dataset, 4, sampler=dataset.sampler(), num_workers=2)
+        return DeviceLoader(batches, staged, prefetch=4)
+
+    with make() as first:
+        batches = list(itertools.islice(first, 3))
+    resumed = make()
+    resumed.load_state_dict(first.state_dict())
+    assert torch.cat([*batches, *resumed]).tolist() == list(dataset.sampler())
+
+
+@needs_cuda
+def test_kernels_wait_for_a_delayed_copy():
+    from cisternfs._staging._cuda import _side_stream
+
+    def source():
+        for batch in numbered(20, MIB):
+            with torch.cuda.stream(_side_stream(torch.cuda.current_device())):
+                torch.cuda._sleep(DELAY_CYCLES)
+            yield batch
+
+    sums = [batch.sum() for batch in DeviceLoader(source(), "cuda", staging_mb=16)]
+    assert torch.stack(sums).tolist() == [number * MIB for number in range(20)]
+
+
+@needs_cuda
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_a_dropped_batch_is_not_overwritten_while_delayed_kernels_need_it(own_stream):
+    sums = []
+    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+        torch.ones(1, dtype=torch.int32, device="cuda").sum()  # Loading a kernel would synchronise.
+        for batch in DeviceLoader(numbered(40, MIB), "cuda"):
+            torch.cuda._sleep(DELAY_CYCLES)
+            sums.append(batch.sum())
+        assert torch.stack(sums).tolist() == [number * MIB for number in range(40)]
+
+
+@needs_cuda
+def test_copies_do_not_wait_for_the_step_that_is_running():
+    from cisternfs._staging._cuda import _side_stream
+
+    batches = iter(DeviceLoader(numbered(12), "cuda", prefetch=1))
+    for _ in range(6):
+        next(batches)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(200 * DELAY_CYCLES)
+    step = torch.cuda.current_stream().record_event()
+    next(batches), next(batches)
+    _side_stream(torch.cuda.current_device()).synchronize()
+    assert not step.query()

@@ -1,0 +1,281 @@
+"""Ranks, workers, epochs and counts."""
+
+import collections
+import json
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+from cisternfs import DataLossError
+from cisternfs.data import ShardDataset
+from cisternfs.data._index import Count
+from cisternfs.data._plans import Lane, Plan
+
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from cisternfs.cli import main; main()"
+
+
+def numbers(samples):
+    return [int(sample["__key__"]) for sample in samples]
+
+
+def from_workers(dataset, **options):
+    return DataLoader(dataset, batch_size=None, num_workers=2, **options)
+
+
+def index_command(*arguments):
+    command = [sys.executable, "-c", WITHOUT_TORCH, "index", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@given(
+    st.lists(st.integers(0, 12), min_size=1, max_size=7).filter(any),
+    st.integers(2, 5),
+    st.integers(0, 4),
+    st.booleans(),
+    st.booleans(),
+    st.integers(0, 3),
+)
+def test_any_layout_is_even_and_repeats_nothing(sizes, world_size, workers, shuffle, pad, epoch):
+    plan = Plan(len(sizes), [Count(size) for size in sizes], shuffle, 0, None, pad)
+    seen, shapes = collections.Counter(), set()
+    for rank in range(world_size):
+        lanes = [Lane(rank, world_size, worker, workers) for worker in range(workers or 1)]
+        for lane in lanes:
+            places = [
+                (segment.file, record)
+                for segment in plan.segments(lane, epoch)
+                for record in range(sizes[segment.file])
+                if record in segment.wanted
+            ]
+            assert len(places) == plan.quota(lane)
+            seen.update(places)
+        shapes.add(tuple(map(plan.quota, lanes)))
+    assert len(shapes) == 1
+    repeated, dropped = seen.total() - len(seen), sum(sizes) - len(seen)
+    assert (dropped if pad else repeated) == 0 and max(repeated, dropped) < world_size
+
+
+@pytest.mark.parametrize("world_size", [2, 4])
+def test_uneven_shards_never_leave_an_all_reduce_waiting(bucket, on_ranks, world_size):
+    url = bucket.shards([10, 7, 1])
+
+    def train(pad):
+        batches = []
+        dataset = ShardDataset(url, shuffle=True, pad=pad)
+        for batch in DataLoader(dataset, 2, num_workers=2, collate_fn=numbers):
+            torch.distributed.all_reduce(total := torch.tensor(len(batch)))
+            assert total == len(batch) * world_size
+            batches.append(batch)
+        assert sum(map(len, batches)) == len(dataset)
+        return batches
+
+    results = on_ranks(world_size, lambda rank: [train(pad=False), train(pad=True)])
+    for pad, ranks in enumerate(zip(*results, strict=True)):
+        assert len({len(batches) for batches in ranks}) == 1
+        seen = [number for batches in ranks for batch in batches for number in batch]
+        expected = (18, 18) if world_size == 2 else (20, 18) if pad else (16, 16)
+        assert (len(seen), len(set(seen))) == expected
+
+
+def test_too_few_samples_are_refused_before_the_first_step(bucket):
+    url = bucket.shards([1, 1])
+    with pytest.raises(ValueError, match="2 samples are too few for 3 ranks"):
+        ShardDataset(url, rank=0, world_size=3)
+    assert numbers(ShardDataset(url, rank=2, world_size=3, pad=True)) == [0]
+
+
+def test_ranks_come_from_torchrun_variables_before_there_is_a_group(bucket, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    url = bucket.shards([3, 3])
+    assert numbers(ShardDataset(url)) == [3, 4, 5]
+    assert len(numbers(ShardDataset(url, world_size=1))) == 6
+
+
+@pytest.mark.parametrize("sizes", [[9], [4, 0, 5]])
+def test_one_rank_needs_no_counts_and_drops_nothing(bucket, sizes):
+    dataset = ShardDataset(bucket.shards(sizes), shuffle=True)
+    assert bucket.downloaded() == set()
+    with pytest.raises(TypeError, match="index="):
+        len(dataset)
+    assert sorted(numbers(from_workers(dataset))) == list(range(9))
+
+
+@pytest.mark.parametrize("sizes", [[50], [10, 7, 1], [3] * 12])
+def test_samples_per_epoch_cycles_shards_without_counting_them(bucket, sizes):
+    options = {"world_size": 2, "shuffle": True, "samples_per_epoch": 201}
+    ranks = [ShardDataset(bucket.shards(sizes), rank=0, **options)]
+    ranks.append(ShardDataset(bucket.url("train"), rank=1, **options))
+    assert bucket.downloaded() == set()
+    seen = [numbers(dataset) for dataset in ranks]
+    assert [len(each) for each in seen] == [len(each) for each in ranks] == [100, 100]
+    assert set(seen[0] + seen[1]) == set(range(sum(sizes)))
+
+
+def test_the_order_depends_on_the_seed_and_the_epoch_alone(bucket):
+    url = bucket.shards([10] * 6)
+
+    def order(seed, epoch, **options):
+        dataset = ShardDataset(url, shuffle=True, seed=seed, **options)
+        dataset.set_epoch(epoch)
+        return numbers(dataset)
+
+    orders = [order(0, 0), order(0, 1), order(1, 0)]
+    assert orders[0] == order(0, 0) and len(set(map(tuple, orders))) == 3
+    assert all(sorted(each) == list(range(60)) for each in orders)
+    assert len({number // 10 for number in orders[0][:10]}) > 2
+    shards_only = order(0, 0, shuffle_buffer=0)
+    assert shards_only != sorted(shards_only)
+    assert [number % 10 for number in shards_only] == list(range(10)) * 6
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_workers": 0},
+        {"num_workers": 2},
+        {"num_workers": 2, "persistent_workers": True},
+        {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"},
+    ],
+    ids=["no workers", "workers", "persistent", "spawned"],
+)
+def test_each_pass_is_the_next_epoch_until_set_epoch_reaches_the_workers(bucket, options):
+    dataset = ShardDataset(bucket.shards([5] * 4), shuffle=True)
+    loader = DataLoader(dataset, batch_size=None, **options)
+    passes = []
+    for _ in range(3):
+        torch.manual_seed(0)  # The workers get the same seeds each time, which must not matter.
+        passes.append(numbers(loader))
+    assert len(set(map(tuple, passes))) == 3
+    for epoch in (2, 0):
+        dataset.set_epoch(epoch)
+        assert numbers(loader) == numbers(loader) == passes[epoch]
+
+
+def test_a_pickle_reads_the_same_and_holds_no_data(bucket):
+    dataset = ShardDataset(bucket.shards([4, 4], 20_000), shuffle=True)
+    dataset.set_epoch(3)
+    expected, pickled = numbers(dataset), pickle.dumps(dataset)
+    assert numbers(pickle.loads(pickled)) == expected and len(pickled) < 30_000
+
+
+def test_a_transform_is_applied_and_cannot_end_the_epoch(bucket):
+    url = bucket.shards([3])
+    assert list(ShardDataset(url, transform=lambda sample: sample["__key__"])) == [*"012"]
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(ShardDataset(url, transform=lambda sample: next(iter(()))))
+
+
+def test_an_index_saves_the_scan_and_lets_ranks_fetch_only_their_part(bucket, monkeypatch):
+    url, index = bucket.shards([80], 100_000), bucket.url("train/index.json")
+    done = index_command(url, "-o", index, "--json")
+    assert json.loads(done.stdout) == {"shards": 1, "samples": 80, "bytes": 8079360, "skipped": 0}
+    monkeypatch.setenv("GCS_READ_CACHE_MAX_SIZE_MB", "0")
+    for rank in range(4):
+        bucket.emulator.reset_counters()
+        dataset = ShardDataset(url, index=index, rank=rank, world_size=4)
+        assert bucket.downloaded() == {"train/index.json"}
+        expected = [bucket.payload(number, 100_000) for number in range(20 * rank, 20 * rank + 20)]
+        assert [sample["bin"] for sample in dataset] == expected
+        assert bucket.emulator.counters().bytes_sent < 4_300_000
+
+
+def test_an_index_is_checked_against_the_shards(bucket, tmp_path):
+    url, index = bucket.shards([2, 3]), tmp_path / "new/folder/counts"
+    assert "5 samples in 2 shards" in index_command(url, "-o", index).stdout
+    text, fresh = index.read_text(), {"stat_cache_max_age": 0}
+    saved_by_an_editor = "\ufeff" + json.dumps(json.loads(text), indent=1).replace("\n", "\r\n")
+    index.write_bytes(saved_by_an_editor.encode())
+    assert len(ShardDataset(bucket.url("train/001.tar"), index=index)) == 3
+    for number, (damaged, message) in enumerate(
+        [
+            (text[:-9], "damaged"),
+            ("[" * 100_000, "damaged"),
+            ("{}", "some other JSON file"),
+            (text.replace('"version":1', '"version":2'), "version 2"),
+            (text.replace('"samples":2', '"samples":-2'), "damaged"),
+            (text.replace("001.tar", "002.tar"), "does not list .*001.tar"),
+        ]
+    ):
+        (tmp_path / str(number)).write_text(damaged)
+        with pytest.raises(ValueError, match=message):
+            ShardDataset(url, index=tmp_path / str(number))
+    bucket.shards([2])
+    with pytest.raises(ValueError, match=r"000\.tar, which is now at generation.*cisternfs index"):
+        ShardDataset(url, index=index, storage_options=fresh)
+
+
+def test_the_index_command_replaces_no_other_file_and_reports_damage(bucket, tmp_path):
+    url, before = bucket.shards([2, 3]), bucket.tar({"a.txt": b"a", "b.txt": b"b"})
+    done = index_command(url, "-o", bucket.put("other.tar", before))
+    assert (done.returncode, bucket.emulator.get(bucket.name, "other.tar")) == (1, before)
+    assert "not an index" in done.stderr
+    bucket.put("train/002.tar", before[:1536])
+    done = index_command(url, "-o", tmp_path / "index")
+    assert done.returncode == 1 and "002.tar: record 1 at offset 1024" in done.stderr
+    assert list(tmp_path.iterdir()) == []
+    done = index_command(url, "-o", tmp_path / "index", "--skip-corrupt")
+    assert "6 samples" in done.stdout and "skipping damage in 1" in done.stdout
+    assert len(list(ShardDataset(url, index=tmp_path / "index", skip_corrupt=True))) == 6
+    with pytest.raises(DataLossError):
+        list(ShardDataset(url, index=tmp_path / "index"))
+
+
+def test_accelerate_and_trainer_never_split_twice(bucket, on_ranks, tmp_path):
+    from accelerate import Accelerator, DataLoaderConfiguration
+    from transformers import Trainer, TrainingArguments
+
+    url = bucket.shards([10, 5, 1])
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            self.seen += x.flatten().int().tolist()
+            return {"loss": super().forward(x).sum()}
+
+    def dataset(**options):
+        return ShardDataset(url, shuffle=True, transform=features, **options)
+
+    def features(sample):
+        return {"x": torch.tensor([float(sample["__key__"])])}
+
+    def accelerated(data, dispatch, workers):
+        config = DataLoaderConfiguration(dispatch_batches=dispatch)
+        accelerator = Accelerator(cpu=True, dataloader_config=config)
+        loader = accelerator.prepare(DataLoader(data, 2, num_workers=workers))
+        return [number for batch in loader for number in batch["x"].flatten().int().tolist()]
+
+    def trained(data):
+        model = Model(1, 1)
+        model.seen = []
+        arguments = TrainingArguments(
+            tmp_path,
+            use_cpu=True,
+            max_steps=4,
+            per_device_train_batch_size=2,
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+        )
+        Trainer(model, arguments, train_dataset=data).train()
+        return model.seen
+
+    def main(rank):
+        uses = [
+            lambda data: accelerated(data, True, 0),
+            lambda data: accelerated(data, False, 0),
+            lambda data: accelerated(data, False, 1),
+            trained,
+        ]
+        for use in uses:
+            with pytest.raises(ValueError, match=r"would split it again.*world_size=1"):
+                use(dataset())
+        return [use(dataset(world_size=1)) for use in uses]
+
+    for first, second in zip(*on_ranks(2, main), strict=True):
+        assert sorted(first + second) == list(range(16))
