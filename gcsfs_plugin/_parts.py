@@ -82,9 +82,10 @@ def _investigate(store: Store, bucket: str) -> bool:
     parts = Parts(store, Target(bucket, ""))
     missing = f"{PART_PREFIX}v1-{os.urandom(12).hex()}-missing"
     path = object_path(bucket, missing)
+    request = {"sourceObjects": [{"name": missing}], "destination": {"contentType": "text/plain"}}
     questions = [
         ("DELETE", store.url(path), None),
-        ("POST", store.url(path + "/compose"), {"sourceObjects": [{"name": missing}]}),
+        ("POST", store.url(path + "/compose"), request),
     ]
 
     def allowed(question: tuple[str, str, Any], scope: Scope) -> bool:
