@@ -224,6 +224,11 @@ class Transfer(Generic[Result]):
             if code_of(error) is Code.TRANSCODED and reader.decoded is not None:
                 self._again(reader.decoded)
                 return
+        pin, source = reader.pin, self._source
+        if isinstance(error, ObjectChangedError) and pin and source and pin[1].key != source[1].key:
+            self._source = None  # Another call has moved the reader on to the new version.
+            self._again()
+            return
         self._finish(error)
 
     def _pin(self, read: Read) -> bool:
