@@ -38,9 +38,17 @@ class NamespaceFileSystem(ReadingFileSystem):
             return not self.isfile(path)
         return super().isdir(path)
 
-    def ls(self, path: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    def ls(
+        self,
+        path: Any,
+        detail: bool = False,
+        prefix: str = "",
+        versions: bool = False,
+        refresh: bool = False,
+        **kwargs: Any,
+    ) -> list[Any]:
         try:
-            return super().ls(path, *args, **kwargs)
+            return super().ls(path, detail, prefix, versions, refresh, **kwargs)
         except FileNotFoundError:
             if self._strip_protocol(path) not in self._promised:
                 raise
