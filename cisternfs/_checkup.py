@@ -1,13 +1,13 @@
 """The checks of `cisternfs doctor`. They read from the store, and never write to it."""
 
 import contextlib
-import importlib.util
 import itertools
 import os
 import shutil
 import statistics
 import time
 from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from cistern_cache import disk
@@ -65,7 +65,7 @@ def examine(url: str, options: Mapping[str, Any]) -> Iterator[Result]:
         return
     yield from _store(url, options)
     yield cache_folder(settings)
-    if importlib.util.find_spec("torch") is None:
+    if find_spec("torch") is None:
         yield Result("pinned memory", "skipped", "PyTorch is not installed")
     elif not import_torch("pinning").cuda.is_available():
         yield Result("pinned memory", "skipped", "PyTorch sees no GPU")

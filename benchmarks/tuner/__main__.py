@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import Store
+from benchmarks.server.profile import Profile
 from benchmarks.tuner import accuracy, speed
 from benchmarks.tuner.jobs import JOBS
 
@@ -19,6 +20,7 @@ def main() -> int:
     ).add_argument
     data = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "cisternfs-benchmarks")
     add("--job", action="append", choices=JOBS, help="may be repeated; default: all")
+    add("--rate-mb", type=float, default=50, metavar="MB", help="a connection's; default: 50")
     add("--no-grid", action="store_true", help="only compare predictions")
     add("--data", type=Path, default=data, metavar="FOLDER", help="default: %(default)s")
     add = checks.add_parser("speed", help="time and memory for a generated trace").add_argument
@@ -31,8 +33,9 @@ def main() -> int:
         passed = [speed.check(args.reads, pattern, args.exact) for pattern in patterns]
     else:
         folder = args.data.expanduser()
+        network = Profile("tuner", latency_seconds=0.04, bytes_per_second=args.rate_mb * 1e6)
         passed = [
-            accuracy.check(name, JOBS[name], Store(folder), not args.no_grid)
+            accuracy.check(name, JOBS[name], Store(folder), network, not args.no_grid)
             for name in args.job or JOBS
         ]
     print("All within bounds" if all(passed) else "Not all within bounds")

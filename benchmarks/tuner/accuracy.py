@@ -16,17 +16,15 @@ from benchmarks.server.control import Server
 from benchmarks.server.profile import Profile
 from benchmarks.tuner.jobs import Job, Real, run
 
-# A slow connection, so that jobs of this size do not wait for the processor.
-NETWORK = Profile("tuner", latency_seconds=0.04, bytes_per_second=50e6)
 _REPEAT = 3
 _FINALISTS = 2
 
 
-def check(name: str, job: Job, store: Store, with_grid: bool) -> bool:
+def check(name: str, job: Job, store: Store, network: Profile, with_grid: bool) -> bool:
     """Print the job's figures, and return whether they are within the bounds."""
     names = job.prepare(store)
     with contextlib.closing(Server(store.entries)) as server:
-        server.shape(NETWORK)
+        server.shape(network)
 
         def real(env: Mapping[str, str], limit_seconds: float = 100) -> Real | None:
             with tempfile.TemporaryDirectory(dir=store.folder) as empty:

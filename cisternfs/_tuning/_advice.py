@@ -70,6 +70,8 @@ def advise(
     before = _forecast(study, None)
     after = before if best == current else _forecast(study, best)
     notes = _trace_notes(study) | _capacity_notes(study, search, best, budget, processes)
+    if best.cache.block_bytes <= current.cache.block_bytes:
+        notes.pop("rate_assumed", None)
     reasons = _reasons(study, search, best, after.env)
     return Advice(study, budget, processes, price, before, after, reasons, notes)
 
@@ -87,7 +89,7 @@ def _forecast(study: Study, setup: Setup | None) -> Forecast:
     elif study.current.disk_bytes:
         env["GCS_READ_CACHE_DIR"] = ""
     reuse = study.predict(setup.changed(read_ahead_bytes=0)).outcome.hit_rate
-    # Belady's rule counts blocks, not bytes, and keeps every block it fetches: it can lose narrowly.
+    # Belady's rule counts blocks, not bytes, and keeps all that it fetches: it can lose narrowly.
     return Forecast(setup, env, outcome, error, reuse, max(study.best_hit_rate(setup), reuse))
 
 
@@ -183,6 +185,11 @@ def _trace_notes(study: Study) -> dict[str, str]:
             f"The trace is long, so the figures come from samples with {sampled:.1%} of its data; "
             f"± is two standard errors. For the recorded settings they put the bytes fetched "
             f"within {off:.1%} of what was measured, and waiting is scaled to match."
+        )
+    if not study.network.connection_rate_measured:
+        notes["rate_assumed"] = (
+            "The requests were too alike in size to show a connection's rate, so waiting with "
+            "larger blocks is an estimate. Tune again after a run with the new settings."
         )
     if len({(stream.settings, stream.disk_bytes) for stream in trace.streams.values()}) > 1:
         notes["mixed_settings"] = (

@@ -87,9 +87,10 @@ def offsets(picture: Picture) -> str:
     levels = np.ceil(4 * np.log1p(picture.reads) / np.log1p(max(picture.reads.max(), 1)))
     frame = f'x="{_LEFT}" y="{top}" width="{_RIGHT - _LEFT}" height="{bottom - top}"'
     parts = [f'<rect {frame} fill="#f3f5f8"/>']
+    cell = f"h{width:g}v-{height:g}h-{width:g}z"
     for level in range(1, 5):
         path = "".join(
-            f"M{_LEFT + column * width:g} {bottom - row * height:g}h{width:g}v-{height:g}h-{width:g}z"
+            f"M{_LEFT + column * width:g} {bottom - row * height:g}{cell}"
             for column, row in np.argwhere(levels == level).tolist()
         )
         parts.append(f'<path d="{path}" fill="#0b6bcb" opacity="{0.2 + level / 5:g}"/>')

@@ -102,7 +102,8 @@ class Study:
         # Reads that waited together are split up in a sample, so its waiting is only a guide to
         # the ratio between setups. The recorded run gives the level.
         recorded = statistics.fmean(self._replay(each, None).wait_seconds for each in scripts)
-        level = sum(self.waits().values()) / recorded if recorded else 1
+        measured = sum(self.waits().values())
+        level = measured / recorded if measured and recorded else 1
         mean = mean._replace(wait_seconds=mean.wait_seconds * level)
         if len(scripts) == 1:
             return Estimate(mean, None)

@@ -56,6 +56,12 @@ class Frame:
         """For each row, whether it belongs to a call that only prefetched."""
         return (self.flags[self.owners()] & fmt.HINT).astype(bool)
 
+    def streamed_reads(self) -> int:
+        """How many reads began where the one before in their object ended."""
+        spans = np.flatnonzero(self.is_span)
+        spans = spans[np.argsort(self.object[spans], kind="stable")]
+        return int((self.first[spans[1:]] == self.second[spans[:-1]]).sum())
+
     def names(self) -> list[str]:
         return [str(name) for name in json.loads(self._names)]
 

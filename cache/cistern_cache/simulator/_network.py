@@ -13,9 +13,10 @@ from cistern_cache.simulator._frames import Integers
 from cistern_cache.simulator._trace import Trace
 
 _USUAL_LATENCY_SECONDS = 0.04
-_USUAL_RATE = 200e6
+_USUAL_RATE = 100e6  # Cautious, since too high a guess would favour large blocks.
 _USUAL_MACHINE_RATE = 1.25e9  # 10 Gbit/s.
 _LEAST_SLOWDOWN = 0.1
+_CALM_REQUESTS = 16
 _MOST_REQUESTS = 20_000
 
 
@@ -75,13 +76,17 @@ def _fit_connection(began: np.ndarray, took: np.ndarray, lengths: Integers) -> N
     points = []
     for each in np.unique(classes):
         members = np.flatnonzero(classes == each)
-        calm = members[company[members] <= np.quantile(company[members], 0.25)]
-        points.append((np.median(lengths[calm]), np.median(took[calm]), len(members)))
-    sizes, seconds, counts = np.array(points).T
-    if sizes.max() - sizes.min() >= 1 << 19:
-        weights = np.sqrt(np.minimum(counts, 16)) / seconds
-        slope, latency = np.polyfit(sizes, seconds, 1, w=weights)
-        if slope > 0:
+        most = np.sort(company[members])[min(len(members) // 4, _CALM_REQUESTS)]
+        calm = members[company[members] <= most]
+        middle = np.median(took[calm])
+        # A few requests may agree by chance, and no number of them is free of bias.
+        spread = 2 * np.median(abs(took[calm] - middle)) + 0.1 * middle / len(calm)
+        error = max(spread / math.sqrt(len(calm)), 0.01 * middle)
+        points.append((np.median(lengths[calm]), middle, error, len(members)))
+    sizes, seconds, errors, counts = np.array(points).T
+    if len(points) > 1:
+        (slope, latency), covariance = np.polyfit(sizes, seconds, 1, w=1 / errors, cov="unscaled")
+        if slope > 2 * math.sqrt(covariance[0, 0]):
             return Network(
                 max(float(latency), 0.0), float(1 / slope), connection_rate_measured=True
             )

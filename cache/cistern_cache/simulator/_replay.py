@@ -145,7 +145,9 @@ class _Player:
         self._calendar, self._machine = calendar, machine
         metadata = Metadata(CacheSettings(stat_max_age_seconds=math.inf), lambda: calendar.now)
         self._fetcher = fetcher = Fetcher(_BACKEND, settings, metadata, self.counters)
-        fetcher.planner.store.max_bytes = int(settings.max_bytes / scale)
+        if scale != 1:  # A miniature holds few blocks, so rounding down would add misses.
+            rounding = min(settings.block_bytes, MIB) // 2
+            fetcher.planner.store.max_bytes = int(settings.max_bytes / scale) + rounding
         fetcher.workers = workers = _Workers(settings.max_connections, fetcher._room)
         workers.player = self
         self._lookups = Lookups(fetcher, metadata)

@@ -70,7 +70,9 @@ def sampled_scripts(
     regions = int((-(-trace.objects[:, 1:].min(axis=1) // least)).sum())
     # Odd, since files are laid out in powers of two.
     stride = min(replay_cost(trace) // reads, regions // _FEWEST_REGIONS) | 1
-    region = 1 << max(trace.touched_bytes // (stride * _REGIONS), least).bit_length() - 1
+    # Each region may start a stream, which is slow until read-ahead is up to speed.
+    wanted = _FEWEST_REGIONS if trace.streamed_reads > 0.9 * trace.reads else _REGIONS
+    region = 1 << max(trace.touched_bytes // (stride * wanted), least).bit_length() - 1
     popular = trace.popularity[trace.popularity > 0]
     repeats = max(reads // 16, _FEWEST_REPEATS)
     while repeats > _FEWEST_REPEATS and np.minimum(popular, repeats).sum() > 1.5 * reads * stride:

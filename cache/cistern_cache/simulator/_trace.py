@@ -60,6 +60,8 @@ class Trace:
         self.streams: dict[tuple[Path, int], Stream] = {}
         self.reads = self.read_bytes = self.largest_call_bytes = 0
         """A read is one span of one call."""
+        self.streamed_reads = 0
+        """Those that began where the one before them ended."""
         self.requests = self.fetched_bytes = 0
         self.timings: dict[str, list[Integers]] = {}
         """By host, the first requests of each process: time of day, duration and length."""
@@ -146,6 +148,7 @@ class Trace:
         stream.read_bytes += (length := int(lengths.sum()))
         self.read_bytes += length
         self.reads += int(frame.is_span.sum())
+        self.streamed_reads += frame.streamed_reads()
         largest = int(np.bincount(frame.owners(), lengths).max())
         self.largest_call_bytes = max(self.largest_call_bytes, largest)
         np.add.at(self.popularity, places(frame)[frame.is_span], np.int32(1))

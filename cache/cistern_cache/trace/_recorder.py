@@ -7,6 +7,7 @@ are held back until it is.
 
 import dataclasses
 import itertools
+import re
 import time
 import weakref
 from collections.abc import Iterator, Sequence
@@ -160,8 +161,9 @@ class Recorder:
             snapshot: Snapshot = subjects[len(objects)]
             place = places.setdefault(snapshot.key, len(places))
             if place == len(names):
-                names.append(self._prefix + snapshot.key[0])
-                identity = ascii((names[-1], snapshot.info.version)).encode()
+                url = self._prefix + snapshot.key[0]
+                names.append(_without_secrets(url))
+                identity = ascii((url, snapshot.info.version)).encode()
                 ids.append(int.from_bytes(blake2b(identity, digest_size=7).digest()))
                 sizes.append(snapshot.info.size)
             objects += [place] * len(list(run))
@@ -177,3 +179,10 @@ class Recorder:
         columns = [objects if index == 2 else rows[index::_WIDTH] for index in range(_WIDTH)]
         columns += [ids, sizes, requests[0::3], requests[1::3], requests[2::3]]
         return fmt.pack_frame(about, columns, names)
+
+
+def _without_secrets(url: str) -> str:
+    """A password comes before the host, and a signature in the query."""
+    if url.startswith(("http://", "https://")):
+        url = url.partition("?")[0]
+    return re.sub(r"(?<=://)[^/]*@", "", url, count=1) if "@" in url else url

@@ -1,0 +1,153 @@
+"""What `cisternfs tune` says."""
+
+import contextlib
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from cisternfs._tuning import Study, advise, as_json
+from cisternfs.cli._tune import _size
+
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def study(thrashing):
+    return Study(thrashing.files)
+
+
+def spent(env):
+    memory = float(env["GCS_READ_CACHE_MAX_SIZE_MB"]) + float(env["GCS_READ_AHEAD_MB"])
+    return memory * MIB, float(env.get("GCS_READ_CACHE_DISK_SIZE_MB", 0)) * MIB
+
+
+def test_following_the_advice_fetches_what_it_promised(jobs, study):
+    advice = as_json(advise(study, 64 * MIB))
+    recommended = advice["recommended"]
+    real = jobs.epochs(**{name[4:]: value for name, value in recommended["env"].items()})
+    assert recommended["fetched_bytes"] == real.served_bytes == 12 * MIB
+    assert recommended["wait_seconds"] < advice["current"]["wait_seconds"]
+    assert recommended["reasons"].keys() == recommended["env"].keys()
+    assert recommended["best_hit_rate"] == recommended["hit_rate_without_read_ahead"] > 0.66
+    assert recommended["request_cost_dollars"] == pytest.approx(recommended["requests"] * 4e-7)
+    assert "more_cache_would_not_help" in advice["notes"]
+
+
+def test_epochs_that_do_not_fit_get_the_scan_policy_and_a_note(study):
+    advice = as_json(advise(study, 10 * MIB))
+    assert advice["recommended"]["env"]["GCS_READ_CACHE_POLICY"] == "scan"
+    assert advice["current"]["best_hit_rate"] > advice["current"]["hit_rate_without_read_ahead"]
+    assert "more_memory_helps" in advice["notes"]
+
+
+@pytest.mark.parametrize(("memory", "disk"), [(0, 0), (1.5, 0), (3, 7.5), (3, 500), (9000, 500)])
+def test_advice_stays_within_the_budgets(study, memory, disk):
+    used = spent(advise(study, int(memory * MIB), int(disk * MIB)).recommended.env)
+    assert used[0] <= min(memory, 1024) * MIB
+    assert used[1] <= min(disk, 64) * MIB
+
+
+def test_processes_share_the_memory_and_are_told_to_share_a_disk(jobs):
+    code = """
+        import multiprocessing
+        context = multiprocessing.get_context("fork")
+        together = context.Barrier(2)
+        def work():
+            together.wait()
+            [fs.cat_file(f"data/shards/{n % 6}") for n in range(24)]
+            together.wait()
+        workers = [context.Process(target=work) for _ in range(2)]
+        [each.start() for each in workers], [each.join() for each in workers]
+    """
+    study = Study(jobs.record(code).files)
+    assert "more_disk_helps" in advise(study, 8 * MIB).notes
+    recommended = advise(study, 8 * MIB, 100 * MIB).recommended
+    memory, disk = spent(recommended.env)
+    assert memory <= 4 * MIB
+    assert 12 * MIB <= disk <= 100 * MIB
+    assert recommended.outcome.fetched_bytes == 12 * MIB
+
+
+@pytest.mark.parametrize(
+    ("producing", "training", "says"),
+    [(0, 0.15, "waited for data"), (0.15, 0, "Look at decoding")],
+    ids=["busy consumer", "slow decoding"],
+)
+def test_it_says_when_storage_is_not_the_bottleneck(jobs, producing, training, says):
+    code = f"""
+        from cisternfs._observe import note_batch
+        fs.cat_file("data/shards/0", 0, 10)
+        for _ in range(1000):
+            note_batch({producing}, {training})
+    """
+    notes = advise(Study(jobs.record(code).files)).notes
+    assert says in notes["storage_is_not_the_bottleneck"]
+    assert ("decoding" in notes["storage_is_not_the_bottleneck"]) == bool(producing)
+    assert "hardly anything twice" in notes["more_cache_would_not_help"]
+
+
+def test_a_device_loader_that_waits_for_the_store_is_reported(jobs):
+    code = """
+        import numpy
+        from cisternfs.data import DeviceLoader
+        rows = (fs.cat_file("data/shards/0", n << 16, (n << 16) + 8) for n in range(30))
+        assert len(list(DeviceLoader((numpy.frombuffer(row).copy() for row in rows), "cpu"))) == 30
+    """
+    recording = jobs.record(code)
+    (process,) = Study(recording.files).trace.processes
+    assert process.loader[:2] == (30, pytest.approx(recording.stats["loader_wait_seconds"]))
+
+
+def test_the_export_lines_work_in_a_shell(cli, thrashing):
+    arguments = ("tune", thrashing.folder, "--memory", "3 mb", "--disk", "1GiB")
+    report, env = cli(*arguments).out, cli(*arguments, "--json").json()["recommended"]["env"]
+    for label in ("hit rate", "best of any policy", "fetched", "request cost", "waiting"):
+        assert label in report
+    script = report[report.index("\n# ") :] + "env"
+    shown = subprocess.check_output(["sh", "-ec", script], text=True).splitlines()
+    assert dict(line.split("=", 1) for line in shown if line.startswith("GCS_")) == env
+
+
+@pytest.mark.parametrize("text", ["8G", "8GiB", "8gb", " 8 Gi ", "8192 mb", "0.0078125T"])
+def test_sizes_are_read_as_people_type_them(text):
+    assert _size(text) == 8 << 30
+
+
+@pytest.mark.parametrize("text", ["8", "lots", "-8G", "1,5G", "", "8X"])
+def test_an_unclear_size_is_refused(cli, text):
+    ended = cli("tune", "anywhere", f"--memory={text}")
+    assert ended.status == 2
+    assert "is not a size" in ended.err
+
+
+def test_a_command_is_recorded_and_tuned_in_one_step(jobs, cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", jobs.store.url)
+    monkeypatch.setenv("GCS_READ_CACHE_TRACE", str(tmp_path))
+    job = jobs.command("print(len(fs.cat_file('data/shards/0'))); raise SystemExit(3)")
+    ended = cli("tune", "--json", "--", *job, "--memory", "for the job")
+    assert (ended.status, ended.json()["trace"]["read_bytes"]) == (3, 2 * MIB)
+    assert ended.err.startswith(f"{2 * MIB}\n")
+    assert str(next(tmp_path.glob("*/*.ctrace")).parent) in ended.err
+
+
+def test_a_command_that_reads_nothing_gets_one_line(cli):
+    ended = cli("tune", "--", "true")
+    assert (ended.status, ended.err.count("\n")) == (1, 1)
+    assert "CISTERNFS_REGISTER" in ended.err
+
+
+def test_a_terminal_gets_a_progress_bar(thrashing):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "cisternfs", "tune", thrashing.folder, "--memory=2M"]
+    env, shown = os.environ | {"TERM": "xterm"}, b""
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=theirs, env=env) as tuner:
+        os.close(theirs)
+        with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
+            while chunk := terminal.read(4096):
+                shown += chunk
+    assert tuner.returncode == 0
+    assert b"Replaying" in shown
+    assert b"%" in shown
