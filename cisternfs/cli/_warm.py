@@ -70,8 +70,8 @@ def _files(engine: "Engine", path: str) -> list[FileInfo]:
     from cisternfs import _listing
 
     files = engine.files
-    if files.capabilities & (Capability.LOCAL | Capability.VERSIONS) != Capability.VERSIONS:
-        raise ValueError(f"{files.url(path)} is local or has no versions, so it is never cached")
+    if Capability.LOCAL in files.capabilities:
+        raise ValueError(f"{files.url(path)} is local, so it is never cached")
     found = _listing.named(files, path) if "/" in path or not _listing.has_magic(path) else []
     found = found or engine.glob(path)
     folders: set[str] = set()
@@ -81,7 +81,11 @@ def _files(engine: "Engine", path: str) -> list[FileInfo]:
         folders.add(info.path)
     if not found:
         raise exception_for(Code.NOT_FOUND, "no file matches", files.url(path))
-    return [info for info in found if not info.is_directory]
+    found = [info for info in found if not info.is_directory]
+    for info in found:
+        if info.version is None:
+            raise ValueError(f"{files.url(info.path)} has no version, so it is never cached")
+    return found
 
 
 def _read_all(engine: "Engine", infos: list[FileInfo], advance: Callable[[int], object]) -> None:

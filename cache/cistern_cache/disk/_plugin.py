@@ -13,12 +13,11 @@ from filesystem_api import Capability, FileInfo, Filesystem, FilesystemOps, Rand
 
 
 def with_disk_tier(backend: Filesystem, ledger: Ledger, store: str) -> Filesystem:
-    """Put the tier in front of `backend`, unless its files are local or have no versions.
+    """Put the tier in front of `backend`, unless it is local. Files with no version pass by.
 
     `store` tells apart the servers that one URL could mean. Only a hash of it is stored.
     """
-    capabilities = backend.capabilities
-    if Capability.LOCAL in capabilities or Capability.VERSIONS not in capabilities:
+    if Capability.LOCAL in backend.capabilities:
         return backend
     inner, own = backend.plugin, FilesystemOps.of(_Tier)
     ops = {
