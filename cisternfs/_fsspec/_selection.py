@@ -111,10 +111,10 @@ def plan(
             top = top.rpartition("/")[0]
         names = [entry.path[len(top) :].removeprefix("/") for entry in entries]
     steps = [
-        Step(entry, _beneath(target, folder, name, source._engine.files.url(entry.path)))
+        Step(entry, beneath(target, folder, name, source._engine.files.url(entry.path)))
         for entry, name in zip(entries, names, strict=True)
     ]
-    return _distinct(steps, target)
+    return distinct(steps, target)
 
 
 def goes_inside(source: str, target: BaseFileSystem, path: str) -> bool:
@@ -186,10 +186,10 @@ def _required(fs: BaseFileSystem, path: Any, recursive: bool, maxdepth: int | No
 def _paired(entries: list[Entry], target: BaseFileSystem, paths: Any) -> list[Step]:
     if len(entries) != len(paths):
         raise ValueError(f"there are {len(entries)} sources, but {len(paths)} targets")
-    return _distinct(list(map(Step, entries, target._strip_protocol(list(paths)))), target)
+    return distinct(list(map(Step, entries, target._strip_protocol(list(paths)))), target)
 
 
-def _beneath(target: BaseFileSystem, folder: str, name: str, source_url: str) -> str:
+def beneath(target: BaseFileSystem, folder: str, name: str, source_url: str) -> str:
     if has_real_directories(target) and ".." in name.split("/"):
         raise ValueError(
             f"{source_url!r} has '..' in its name, so it could end up outside {folder!r}"
@@ -199,7 +199,7 @@ def _beneath(target: BaseFileSystem, folder: str, name: str, source_url: str) ->
     return f"{folder.rstrip('/')}/{name}" if folder else name.lstrip("/")
 
 
-def _distinct(steps: list[Step], target: BaseFileSystem) -> list[Step]:
+def distinct(steps: list[Step], target: BaseFileSystem) -> list[Step]:
     """Drop repeats, and refuse two files for one target, since one of them would be lost."""
     steps = list(dict.fromkeys(steps))
     normal = posixpath.normpath if has_real_directories(target) else str

@@ -6,13 +6,19 @@ import sys
 
 import typer
 
-from cisternfs.cli._terminal import printable
+from cisternfs.cli._terminal import report
 from filesystem_api import PluginError
 
 # In the order that `--help` shows them: name, then module and attribute.
 _COMMANDS = {
     "demo": "_demo:demo",
     "load": "_load:load",
+    "ls": "_inspect:ls",
+    "stat": "_inspect:stat",
+    "cat": "_inspect:cat",
+    "cp": "_copy:cp",
+    "rm": "_remove:rm",
+    "clear-parts": "_remove:clear_parts",
     "warm": "_warm:warm",
     "index": "_index:index",
     "cache": "_cache:cache",
@@ -34,7 +40,7 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except (OSError, ValueError, ImportError, PluginError) as error:
-        print(f"cisternfs: {printable(_describe(error))}", file=sys.stderr)
+        report(error)
         sys.exit(1)
 
 
@@ -53,9 +59,3 @@ def _app() -> typer.Typer:
         else:
             app.command(name, cls=getattr(command, "command_class", None))(command)
     return app
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return str(error)

@@ -1,5 +1,7 @@
 """Options that every command which reaches a bucket takes."""
 
+import json
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 import typer
@@ -16,6 +18,28 @@ Endpoint = Annotated[
     str | None, typer.Option(metavar="URL", help="A server other than Google's own.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Option = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--option",
+        "-o",
+        metavar="NAME=VALUE",
+        help="A storage option, as JSON or else as text. May be repeated.",
+    ),
+]
+
+
+def parse_options(texts: Iterable[str] | None) -> dict[str, Any]:
+    options = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not (name.strip() and equals):
+            raise typer.BadParameter("each must be NAME=VALUE", param_hint="--option")
+        try:
+            options[name.strip()] = json.loads(value)
+        except ValueError:
+            options[name.strip()] = value
+    return options
 
 
 def storage_options(url: str, token: str | None, endpoint_url: str | None) -> dict[str, Any]:

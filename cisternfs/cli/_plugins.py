@@ -8,17 +8,17 @@ from typing import Annotated, Any
 
 import typer
 
+from cisternfs.cli import _options
 from cisternfs.cli._terminal import printable
 from filesystem_api import Capability, Filesystem, Registration, registry
 
 plugins = typer.Typer()
 
-_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _COLOURS = {"passed": "green", "failed": "red", "skipped": "yellow"}
 
 
 @plugins.callback(invoke_without_command=True)
-def list_plugins(context: typer.Context, as_json: _Json = False) -> None:
+def list_plugins(context: typer.Context, as_json: _options.Json = False) -> None:
     """List the plugins: their schemes, origins, versions and capabilities."""
     if context.invoked_subcommand is not None:
         return
@@ -41,15 +41,7 @@ def list_plugins(context: typer.Context, as_json: _Json = False) -> None:
 @plugins.command()
 def check(
     url: Annotated[str, typer.Argument(help="A folder in which a scratch folder may be made.")],
-    option: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--option",
-            "-o",
-            metavar="NAME=VALUE",
-            help="An option for the plugin, as JSON or else as text. May be repeated.",
-        ),
-    ] = None,
+    option: _options.Option = None,
     seed_dir: Annotated[
         Path | None,
         typer.Option(
@@ -59,13 +51,13 @@ def check(
             help="For a read-only plugin: the local folder whose files appear under URL.",
         ),
     ] = None,
-    as_json: _Json = False,
+    as_json: _options.Json = False,
 ) -> None:
     """Run the conformance suite on the plugin for URL, in a scratch folder that is then deleted."""
     from cisternfs._engine import resolve
     from filesystem_api import conformance
 
-    engine, folder = resolve(url, dict(map(_parse_option, option or ())))
+    engine, folder = resolve(url, _options.parse_options(option))
     fs = engine.cache.backend
     name = f"cisternfs-check-{os.urandom(6).hex()}"
     scratch = f"{folder.removesuffix('/')}/{name}" if folder else name
@@ -115,16 +107,6 @@ def _clear(fs: Filesystem, scratch: str) -> None:
         pass
     except OSError as error:
         typer.echo(f"cisternfs: the scratch folder remains: {printable(str(error))}", err=True)
-
-
-def _parse_option(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not (name.strip() and equals):
-        raise typer.BadParameter("each must be NAME=VALUE", param_hint="--option")
-    try:
-        return name.strip(), json.loads(value)
-    except ValueError:
-        return name.strip(), value
 
 
 def _record(registration: Registration) -> dict[str, Any]:

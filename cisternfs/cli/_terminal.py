@@ -1,10 +1,11 @@
 """Showing names, sizes and progress to a person."""
 
 from collections.abc import Iterable, Sequence
+import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rich.progress import Progress
+    from rich.progress import Progress, ProgressColumn
 
 
 def printable(text: str) -> str:
@@ -20,6 +21,14 @@ def print_columns(rows: Iterable[Sequence[str]]) -> None:
         print("  ".join(map(str.ljust, row, widths)).rstrip(), flush=True)
 
 
+def report(error: Exception) -> None:
+    """Print a failure as one line."""
+    message = str(error)
+    if isinstance(error, OSError) and error.strerror:
+        message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    print(f"cisternfs: {printable(message)}", file=sys.stderr)
+
+
 def format_bytes(size: float) -> str:
     """In decimal units, as network speeds are given."""
     from rich.filesize import decimal
@@ -29,6 +38,19 @@ def format_bytes(size: float) -> str:
 
 def byte_progress() -> "Progress":
     """Return a progress display for bytes, on stderr and only if that is a terminal."""
+    from rich.progress import DownloadColumn, TransferSpeedColumn
+
+    return _progress(DownloadColumn(), TransferSpeedColumn())
+
+
+def count_progress() -> "Progress":
+    """As `byte_progress`, for a number of things."""
+    from rich.progress import MofNCompleteColumn
+
+    return _progress(MofNCompleteColumn())
+
+
+def _progress(*figures: "ProgressColumn") -> "Progress":
     from rich import progress
     from rich.console import Console
 
@@ -36,8 +58,7 @@ def byte_progress() -> "Progress":
     return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
+        *figures,
         console=console,
         transient=True,
         redirect_stdout=False,

@@ -126,6 +126,8 @@ class GFile:
     def close(self) -> None:
         """Publish what is left. As in TensorFlow, using the file again opens it anew."""
         try:
+            if not (self.closed or self._published) and self._action in ("w", "a"):
+                self._writing()  # Even if nothing was written, there is to be a file.
             self.flush()
         finally:
             self._reset()

@@ -72,7 +72,9 @@ def walk(
 
 def mkdir(path: AnyPath) -> None:
     """Make a directory, unless it exists. In a bucket that takes a marker object."""
-    place = _named(path)
+    place = Place(path)
+    if not place.url:  # The folder of a bare file name, as `os.path.dirname` gives it.
+        return
     if place.is_bucket(place.path):
         place.files.stat(place.path)
         return

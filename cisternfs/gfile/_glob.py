@@ -46,7 +46,8 @@ def _matches(place: Place) -> list[str]:
         return [place.url_of(path)] if place.look(path) else []
     if only_directories := place.path.endswith("/"):
         segments.pop()
-    directories = [""]  # Each empty, or with its final slash.
+    # Each is empty or ends in a slash. TensorFlow answers `*.py` with `./a.py`.
+    directories = ["./" if segments[0].regex and place.url == place.path else ""]
     for segment in segments[:-1]:
         if segment.regex is None:
             directories = [f"{path}{segment.prefix}/" for path in directories]
