@@ -166,7 +166,7 @@ class Operation:
             return
         if reply.curl_code == pycurl.E_ABORTED_BY_CALLBACK:
             reply.failure = "the server closed the connection without a reply"
-        asked = reply.headers.get("retry-after", "")
+        asked = reply.header("retry-after")
         # Kept connections are often dropped, and that says nothing about the server's load.
         dropped = reply.status < 300 and not self._failures
         self.back_off(error_for(reply), int(asked[:9]) if asked.isdecimal() else 0, dropped)

@@ -16,7 +16,7 @@ import threading
 
 import pycurl
 
-from gcsfs_plugin._http import Headers, Reply, Request, parse_head
+from gcsfs_plugin._http import Headers, Reply, Request
 from gcsfs_plugin._options import Options
 from gcsfs_plugin._trust import Trust
 
@@ -104,7 +104,7 @@ class Connection(abc.ABC):
         if reply.status >= 300 and isinstance(request.out, memoryview):
             reply.body = bytes(request.out[: min(length, _ERROR_TEXT_BYTES)])
         # A body that ends with its connection looks complete after our own shutdown.
-        if request.interruption and (code or "content-length" not in reply.headers):
+        if request.interruption and (code or not reply.header("content-length")):
             reply.interruption = request.interruption
             reply.failure = f"the request {request.interruption.value}"
         elif code:
@@ -133,7 +133,7 @@ class Connection(abc.ABC):
             unread = select.poll()
             for descriptor in self._sockets:
                 unread.register(descriptor, select.POLLIN)
-            expected = parse_head(self._head())[1].get("content-length")
+            expected = Reply(self._head()).header("content-length")
             return expected != str(self._position()) and not unread.poll(0)
 
     def close(self) -> None:

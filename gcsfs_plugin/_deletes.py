@@ -130,7 +130,7 @@ def _call(store: Store, index: int, deletion: Deletion) -> bytes:
 
 
 def _replies(outer: Reply) -> dict[int, Reply]:
-    boundary = _BOUNDARY.search(outer.headers.get("content-type", ""))
+    boundary = _BOUNDARY.search(outer.header("content-type"))
     replies = {}
     for part in outer.body.split(b"--" + boundary[1].encode("latin-1")) if boundary else ():
         if match := _PART.search(part):

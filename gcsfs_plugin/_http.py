@@ -88,10 +88,28 @@ class Request:
 class Reply:
     """What came back, in part if `failure` is set."""
 
-    __slots__ = ("body", "curl_code", "failure", "headers", "interruption", "length", "status")
+    __slots__ = (
+        "_head",
+        "_lowered",
+        "body",
+        "curl_code",
+        "failure",
+        "interruption",
+        "length",
+        "status",
+    )
 
     def __init__(self, head: bytes = b"", body: bytes = b"", length: int = 0) -> None:
-        self.status, self.headers = parse_head(head)
+        """Of several heads, as after a redirect, the last counts; and only if it is complete."""
+        text = head.decode("latin-1")
+        if (last := text.rfind("\r\n\r\nHTTP/")) >= 0:
+            text = text[last + 4 :]
+        after_version = text.find(" ") + 1
+        status = text[after_version : after_version + 3]
+        end = text.find("\r\n\r\n") if status.isdecimal() else -1
+        self.status = int(status) if end >= 0 else 0
+        self._head = text
+        self._lowered = text[: end + 1].lower()
         self.body = body
         """With `Request.out` set, only the start of an error's text."""
         self.length = length
@@ -99,6 +117,16 @@ class Reply:
         self.curl_code = 0
         self.failure = ""
         self.interruption: Interruption | None = None
+
+    def header(self, name: str) -> str:
+        """The value for a lower-case name, or `""`. Searched for, as most are never wanted."""
+        key, values = f"\n{name}:", ""
+        at = self._lowered.find(key)
+        while at >= 0:
+            end = self._lowered.find("\r", at)
+            values += "," + self._head[at + len(key) : end].strip()
+            at = self._lowered.find(key, end)
+        return values[1:]
 
     def json(self) -> dict[str, Any]:
         try:
@@ -110,21 +138,3 @@ class Reply:
                 Code.INTERNAL, f"the server's reply is not a JSON object: {self.body[:80]!r}"
             )
         return document
-
-
-def parse_head(head: bytes) -> tuple[int, dict[str, str]]:
-    """Return the status and lower-cased headers of the last reply; 0 if they are incomplete."""
-    text = head.decode("latin-1")
-    if (last := text.rfind("\r\n\r\nHTTP/")) >= 0:
-        text = text[last + 4 :]
-    block, complete, _ = text.partition("\r\n\r\n")
-    first, *lines = block.split("\r\n")
-    status = first.partition(" ")[2][:3]
-    headers: dict[str, str] = {}
-    if not complete or not status.isdecimal():
-        return 0, headers
-    for line in lines:
-        name, _, value = line.partition(":")
-        name = name.lower()
-        headers[name] = f"{headers[name]},{value.strip()}" if name in headers else value.strip()
-    return int(status), headers

@@ -7,12 +7,12 @@ empty string means go on. So a request drops the GIL once, however long its body
 
 import ctypes
 import os
-from ctypes import byref, c_long, c_void_p
+from ctypes import byref, c_char, c_long, c_void_p
 from urllib.parse import quote
 
 import pycurl
 
-from filesystem_api.buffers import address_of
+from filesystem_api.buffers import address_of, allocate
 from gcsfs_plugin import _libcurl as c
 from gcsfs_plugin import _openssl
 from gcsfs_plugin._connection import LARGEST_HEAD_BYTES, Connection
@@ -31,7 +31,7 @@ class NativeConnection(Connection):
         self._flag = ctypes.create_string_buffer(2)
         self._explanation = ctypes.create_string_buffer(c.ERROR_SIZE)
         self._seconds = ctypes.c_double()
-        self._head_buffer = memoryview(bytearray(LARGEST_HEAD_BYTES))
+        self._head_buffer = allocate(LARGEST_HEAD_BYTES)
         self._head_stream = _stream_over(self._head_buffer)
         # libcurl has only their addresses.
         self._hooks = {
@@ -165,7 +165,7 @@ def works() -> bool:
 
 def _stream_over(buffer: memoryview) -> int:
     # The modes that start with "w" would end a full buffer with a NUL, in place of its last byte.
-    stream = _allocated(c.fmemopen(address_of(buffer), len(buffer), b"r+b"))
+    stream = _allocated(c.fmemopen(byref(c_char.from_buffer(buffer)), len(buffer), b"r+b"))
     # A buffered stream would hide an overflow, and be flushed by a forked child's exit.
     c.setbuf(stream, None)
     return stream

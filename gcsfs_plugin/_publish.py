@@ -243,7 +243,7 @@ def _look(store: Store, target: Target, scope: Scope) -> tuple[Resource | None, 
         return {} if reply.status == 404 else None, 0
     live = reply.json()
     try:  # The server's clock, since ours may be wrong.
-        now = parsedate_to_datetime(reply.headers.get("date", "")).timestamp()
+        now = parsedate_to_datetime(reply.header("date")).timestamp()
     except ValueError:
         now = time.time()
     return live, now - (time_ns(live.get("timeCreated")) or 0) / 1e9 - 0.002

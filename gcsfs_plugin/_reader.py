@@ -67,7 +67,7 @@ class Reader:
                 Request("GET", self._url(pinned), timeout, _STORED_BYTES, None, target, span, True)
             )
             status = reply.status
-            generation = reply.headers.get("x-goog-generation", pinned)
+            generation = reply.header("x-goog-generation") or pinned
             if pinned is not None and (status == 404 or (status < 300 and generation != pinned)):
                 if version is not None:
                     raise generation_gone(version)
@@ -139,15 +139,14 @@ class Reader:
                 if reply.curl_code == pycurl.E_WRITE_ERROR:
                     raise StatusError(Code.RESOURCE_EXHAUSTED, "cannot write a temporary file")
                 if version is not None and (
-                    reply.status == 404
-                    or reply.headers.get("x-goog-generation", version) != version
+                    reply.status == 404 or reply.header("x-goog-generation") not in ("", version)
                 ):
                     raise generation_gone(version)
                 if succeeded(reply):
                     break
                 reply.body = spool.read(_SHORTEST_DIRECT_BYTES)
                 operation.retry(reply)
-            encoded = reply.headers.get("content-encoding") == "gzip"
+            encoded = reply.header("content-encoding") == "gzip"
             read = gzip.GzipFile(fileobj=spool, mode="rb").read if encoded else spool.read
             try:
                 while piece := read(_DECODED_PIECE_BYTES):
@@ -169,8 +168,8 @@ class Reader:
 
     def _past_the_end(self, reply: Reply, pinned: str | None) -> FileInfo:
         size = _extent(reply)[2]
-        generation = reply.headers.get("x-goog-generation")
-        if size is not None and generation is not None:
+        generation = reply.header("x-goog-generation")
+        if size is not None and generation:
             return self._info(reply, generation, size, None)
         if size == 0 and not self._may_be_zonal():
             # No bytes can be mixed up, so the generation is not worth a second request.
@@ -185,7 +184,7 @@ class Reader:
     def _info(
         self, reply: Reply, generation: str | None, size: int, known: FileInfo | None
     ) -> FileInfo:
-        get = reply.headers.get
+        get = reply.header
         if get("x-goog-storage-class") == "RAPID":
             info = self._store.stat_zonal(self._path, generation, self._scope)
             if info.growing or info.size != size:
@@ -193,7 +192,7 @@ class Reader:
             return info
         if known is not None:
             return known
-        crc32c = decode_crc32c(get("x-goog-hash", "").partition("crc32c=")[2][:8])
+        crc32c = decode_crc32c(get("x-goog-hash").partition("crc32c=")[2][:8])
         stored_as = get("x-goog-stored-content-encoding") or get("content-encoding")
         encoding = "gzip" if stored_as == "gzip" else None
         return FileInfo(self._path, size, False, generation, crc32c, encoding)
@@ -201,11 +200,11 @@ class Reader:
 
 def _extent(reply: Reply) -> tuple[int | None, int, int | None]:
     """Where the reply says its body starts, how long that is, and the object's size."""
-    get = reply.headers.get
+    get = reply.header
     if reply.status == 200:
-        size = get("x-goog-stored-content-length") or get("content-length", "")
+        size = get("x-goog-stored-content-length") or get("content-length")
         return (0, int(size), int(size)) if size.isdecimal() and len(size) <= 20 else (0, 0, None)
-    match = _CONTENT_RANGE.fullmatch(get("content-range", ""))
+    match = _CONTENT_RANGE.fullmatch(get("content-range"))
     if match is None:
         return None, 0, None
     first, last, total = match.groups()
@@ -215,7 +214,7 @@ def _extent(reply: Reply) -> tuple[int | None, int, int | None]:
 
 
 def _is_inflated(reply: Reply) -> bool:
-    get = reply.headers.get
+    get = reply.header
     return get("x-goog-stored-content-encoding") == "gzip" and get("content-encoding") != "gzip"
 
 

@@ -1,6 +1,7 @@
 """Paths, and the JSON API's records as `FileInfo`."""
 
 import binascii
+import re
 from datetime import UTC, datetime, timedelta
 from typing import Any
 from urllib.parse import quote
@@ -12,6 +13,7 @@ PART_PREFIX = ".cisternfs-part-"
 APPENDS_KEY = "cisternfs-appends"
 """The custom metadata in which appends leave their mark."""
 
+_is_plain = re.compile(r"[\w./~-]*", re.ASCII).fullmatch
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
@@ -41,6 +43,8 @@ def bucket_path(bucket: str) -> str:
 
 
 def object_path(bucket: str, name: str) -> str:
+    if _is_plain(bucket + name):  # Most are, and `quote` is slow.
+        return f"/b/{bucket}/o/{name.replace('/', '%2F')}"
     return f"/b/{quote(bucket, safe='')}/o/{quote(name, safe='')}"
 
 

@@ -73,9 +73,9 @@ class ResumableUpload(Upload):
         operation = Operation(store, self._scope)
         while not succeeded(reply := operation.send(operation.request("POST", url, resource))):
             self._retry(operation, reply)
-        if "location" not in reply.headers:
+        if not (session := reply.header("location")):
             raise StatusError(Code.INTERNAL, "the server did not start a resumable upload")
-        return reply.headers["location"]
+        return session
 
     def _send(self, data: memoryview, last: bool) -> None:
         start, end = self._offset, self._offset + len(data)
@@ -133,5 +133,5 @@ class ResumableUpload(Upload):
 
 
 def _stored_bytes(reply: Reply) -> int:
-    match = _STORED.fullmatch(reply.headers.get("range", ""))
+    match = _STORED.fullmatch(reply.header("range"))
     return int(match[1]) + 1 if match else 0

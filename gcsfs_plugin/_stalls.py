@@ -15,8 +15,9 @@ from gcsfs_plugin import _gate
 from gcsfs_plugin._http import Interruption, Request
 from gcsfs_plugin._tasks import Task
 
-_TICK_SECONDS = 0.025
-_IDLE_TICKS = 40
+_TICKS_PER_DELAY = 4
+_LONGEST_TICK_SECONDS = 0.25
+_IDLE_SECONDS = 1.0
 _SHORTEST_DELAY_SECONDS = 0.15
 _USUAL_WAITS = 3
 _ALONE_FACTOR = 15
@@ -62,47 +63,46 @@ class StallWatch:
 
     def _watch(self) -> None:
         quiet: dict[Request, _Quiet] = {}
-        idle_ticks = 0
+        busy_at = now = time.monotonic()
         try:
-            while idle_ticks < _IDLE_TICKS:
-                time.sleep(_TICK_SECONDS)
-                quiet = self._look(quiet)
-                idle_ticks = 0 if quiet else idle_ticks + 1
+            while now - busy_at < _IDLE_SECONDS:
+                delay = stall_delay(self._first_byte_seconds.copy())
+                time.sleep(min(delay / _TICKS_PER_DELAY, _LONGEST_TICK_SECONDS))
+                now = time.monotonic()
+                quiet = {
+                    request: self._look(request, quiet.get(request), now, delay)
+                    for request in self._running.copy()
+                    if request.watched and request.connection is not None
+                }
+                busy_at = now if quiet else busy_at
         finally:
             self._thread.clear()
         if any(request.watched for request in self._running.copy()):
             self.start()
 
-    def _look(self, before: dict[Request, _Quiet]) -> dict[Request, _Quiet]:
-        now = time.monotonic()
-        after = {}
-        delay = None
-        for request in self._running.copy():
-            connection = request.connection
-            if not request.watched or connection is None or request.interruption:
-                continue
-            if (received := connection.received(request)) is None:
-                continue
-            quiet = before.get(request)
-            if quiet is None or quiet.received != received:
-                quiet = _Quiet(received, now, self._successes)
-            after[request] = quiet
-            if quiet.overtaken_at is None and self._successes > quiet.successes:
-                quiet.overtaken_at = now
-            if now - quiet.since < _SHORTEST_DELAY_SECONDS or self._credit < 1:
-                continue
-            delay = delay or stall_delay(self._first_byte_seconds.copy())
-            factor = 2.0 ** min(request.interruptions, 10)
-            alone = max(min(delay * _ALONE_FACTOR, _LONGEST_ALONE_SECONDS), 2 * delay)
-            due = quiet.since + alone * factor
-            if quiet.overtaken_at is not None:
-                connecting = connection.connected and not received and request.url[4] == "s"
-                factor *= _CONNECTING_FACTOR if connecting else 1
-                due = min(due, quiet.overtaken_at + delay * factor)
-            if now >= due and connection.is_waiting(request):
-                self._credit -= 1
-                request.interrupt(Interruption.STALL)
-        return after
+    def _look(self, request: Request, quiet: _Quiet | None, now: float, delay: float) -> _Quiet:
+        if quiet is None:
+            return _Quiet(0, now, self._successes)
+        if quiet.overtaken_at is None and self._successes > quiet.successes:
+            quiet.overtaken_at = now
+        # Asking a connection how far it is takes the GIL from the transfers, so it is done seldom.
+        if now - quiet.since < delay or (connection := request.connection) is None:
+            return quiet
+        if (received := connection.received(request)) != quiet.received:
+            overtaken_at = now if self._successes > quiet.successes else None
+            return _Quiet(received or 0, now, self._successes, overtaken_at)
+        factor = 2.0 ** min(request.interruptions, 10)
+        alone = max(min(delay * _ALONE_FACTOR, _LONGEST_ALONE_SECONDS), 2 * delay)
+        due = quiet.since + alone * factor
+        if quiet.overtaken_at is not None:
+            connecting = connection.connected and not received and request.url[4] == "s"
+            factor *= _CONNECTING_FACTOR if connecting else 1
+            due = min(due, quiet.overtaken_at + delay * factor)
+        affordable = self._credit >= 1 and not request.interruption
+        if now >= due and affordable and connection.is_waiting(request):
+            self._credit -= 1
+            request.interrupt(Interruption.STALL)
+        return quiet
 
 
 def stall_delay(first_byte_seconds: Collection[float]) -> float:

@@ -1,5 +1,6 @@
 import base64
 import contextlib
+import ctypes
 import os
 import random
 import select
@@ -18,7 +19,7 @@ import trustme
 
 from gcsfs_plugin import _native, _openssl, _transport
 from gcsfs_plugin._fallback import CallbackConnection
-from gcsfs_plugin._http import parse_head
+from gcsfs_plugin._http import Reply
 from gcsfs_plugin._stalls import stall_delay
 from gcsfs_plugin._trust import find_trust
 
@@ -56,11 +57,20 @@ def test_python_work_does_not_grow_with_the_body(make_bucket, tls_emulator):
     assert large < small + 100  # The large body comes in 1,024 TLS records.
 
 
+def test_only_perform_drops_the_gil_and_variadic_arguments_stay_undeclared():
+    functions = {name: f for name, f in vars(_native.c).items() if isinstance(f, ctypes._CFuncPtr)}
+    dropping = [name for name, f in functions.items() if not f._flags_ & ctypes._FUNCFLAG_PYTHONAPI]
+    assert dropping == ["perform"]
+    assert len(functions["setopt"].argtypes) == len(functions["getinfo"].argtypes) == 2
+
+
 def test_only_the_last_complete_head_counts():
     redirect = b"HTTP/1.1 307 Moved\r\nLocation: x\r\n\r\n"
     final = b"HTTP/1.1 206 Partial\r\nX-Goog-Hash: a\r\nx-goog-hash:b \r\n\r\n"
-    assert parse_head(redirect + final) == (206, {"x-goog-hash": "a,b"})
-    assert parse_head(redirect + final[:-2]) == parse_head(b"") == (0, {})
+    reply = Reply(redirect + final)
+    assert (reply.status, reply.header("x-goog-hash"), reply.header("location")) == (206, "a,b", "")
+    for reply in (Reply(redirect + final[:-2]), Reply(b"")):
+        assert (reply.status, reply.header("x-goog-hash")) == (0, "")
 
 
 @pytest.mark.usefixtures("either_connection")
