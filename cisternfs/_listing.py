@@ -18,10 +18,13 @@ def join(directory: str, name: str) -> str:
     return directory + name if directory in ("", "/") else f"{directory}/{name}"
 
 
-def entries(files: Filesystem, directory: str, options: ListOptions) -> list[FileInfo]:
-    """List a directory, or return nothing if there is none."""
+def entries(
+    files: Filesystem, directory: str, options: ListOptions, details: bool = True
+) -> list[FileInfo]:
+    """List a directory, or return nothing if there is none. Details take 2 kB for each entry."""
     try:
-        return list(files.list(directory, options))
+        listed = files.list(directory, options)
+        return list(listed) if details else [info._replace(details=None) for info in listed]
     except (FileNotFoundError, NotADirectoryError):
         return []
 
@@ -33,10 +36,11 @@ def descendants(
     max_depth: int | None = None,
     prefix: str = "",
     versions: bool = False,
+    details: bool = True,
 ) -> list[FileInfo]:
     """Return every file and directory beneath one, in no order."""
     if max_depth is None and directory:
-        found = entries(files, directory, ListOptions(True, prefix, versions))
+        found = entries(files, directory, ListOptions(True, prefix, versions), details)
         return [*(info for info in found if not info.is_directory), *_directories(directory, found)]
     head, _, prefix = prefix.rpartition("/")
     if head:

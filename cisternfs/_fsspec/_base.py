@@ -120,7 +120,7 @@ class BaseFileSystem(AbstractFileSystem):  # type: ignore[misc]
             return {name: self.info(name) for name in names} if detail else names
         top = _directory(path)
         found = _listing.descendants(
-            files, top, max_depth=maxdepth, prefix=prefix, versions=versions
+            files, top, max_depth=maxdepth, prefix=prefix, versions=versions, details=detail
         )
         if top and not prefix:
             found += [FileInfo(top, is_directory=True)] if found else _listing.named(files, path)
