@@ -72,6 +72,15 @@ def bucket(gcs_emulator, gcs_bucket):
 
 
 @pytest.fixture(autouse=True)
+def _one_torch_thread():
+    """On a loaded machine, OpenMP's threads take far longer to meet than to do the work."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
 def _no_workers_left():
     """A loader whose start failed leaves its workers, and waits 5 s for each when collected."""
     before = set(multiprocessing.active_children())
