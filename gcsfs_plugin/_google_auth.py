@@ -24,7 +24,8 @@ class _PromptRequest(Request):
     """A subclass rather than a wrapper, since google-auth mounts mutual TLS on its `session`."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return super().__call__(*arguments, **{"timeout": _TIMEOUT_SECONDS, **keywords})
+        keywords.setdefault("timeout", _TIMEOUT_SECONDS)
+        return super().__call__(*arguments, **keywords)  # type: ignore[no-untyped-call]
 
 
 def load_credentials(token: Any, access: str) -> tuple[Any, str | None]:

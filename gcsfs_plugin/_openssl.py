@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import os
 import threading
 from ctypes import c_char_p, c_int, c_ulong, c_void_p
 from typing import Any
@@ -44,6 +43,7 @@ def note_thread() -> None:
         _this_thread.state = _ThreadState()
 
 
+@functools.cache
 def shared_trust_hook(trust: Trust) -> Any:
     """An `SSL_CTX_FUNCTION` that applies `trust`, or `None` to leave that to libcurl.
 
@@ -51,14 +51,6 @@ def shared_trust_hook(trust: Trust) -> Any:
     """
     if not _AVAILABLE or trust.bundle is None:
         return None
-    try:
-        return _hook_for(trust, os.stat(trust.bundle).st_mtime_ns)
-    except OSError:
-        return None
-
-
-@functools.cache
-def _hook_for(trust: Trust, _changed_at: int) -> Any:
     store = _new_store()
     if not store or not _load(store, trust.bundle, trust.folder):
         return None

@@ -15,6 +15,8 @@ class Trust(NamedTuple):
     bundle: bytes | None = None
     folder: bytes | None = None
     """Certificates under their hashed names, as `openssl rehash` leaves them."""
+    changed_at_ns: int = 0
+    """Tells a user's bundle from an earlier one at the same path."""
 
 
 def bundle_variable() -> str:
@@ -34,8 +36,11 @@ def find_trust() -> Trust:
         elif path:
             missing = os.fsdecode(path)
             raise StatusError(Code.INVALID_ARGUMENT, f"{name} names {missing!r}, which is missing")
-    if bundles or folders:
-        return Trust(bundles[0] if bundles else None, b":".join(folders) or None)
+    folder = b":".join(folders) or None
+    if bundles:
+        return Trust(bundles[0], folder, os.stat(bundles[0]).st_mtime_ns)
+    if folder:
+        return Trust(folder=folder)
     # A folder is read on demand, while a bundle is parsed whole.
     if any(glob.iglob(f"{_SYSTEM_FOLDER}/*.0")):
         return Trust(folder=os.fsencode(_SYSTEM_FOLDER))

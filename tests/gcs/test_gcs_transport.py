@@ -111,9 +111,7 @@ def test_bundle_is_parsed_once_for_all_connections(
     assert _openssl.shared_trust_hook(find_trust()) is not None
     bucket = make_bucket(emulator=tls_emulator)
     bucket.write("f", DATA)
-    changed_at = (tmp_path / "ca.pem").stat().st_mtime_ns
     (tmp_path / "ca.pem").write_text("")
-    os.utime(tmp_path / "ca.pem", ns=(changed_at, changed_at))
     tls_emulator.inject("download", "return-reset-connection")
     assert bucket.read("f")[0] == DATA
 
