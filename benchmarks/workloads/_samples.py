@@ -5,10 +5,11 @@ import tarfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks import Run, Store, checks
+from benchmarks import MIB, Run, Store, checks
 
 SAMPLE_BYTES = 110_000
 BATCH = 64
+PEER_NOTE = "webdataset; readahead, 128 MiB blocks, concurrency=32"
 _SHARDS, _PER_SHARD = 16, 640
 
 
@@ -58,13 +59,14 @@ def shard_dataset(run: Run, **options: Any) -> Any:
     return ShardDataset(urls, transform=digest, storage_options=run.storage_options(), **options)
 
 
-def web_dataset(run: Run, shuffle_buffer: int = 0, **open_options: Any) -> Any:
+def web_dataset(run: Run, shuffle_buffer: int = 0) -> Any:
     """`webdataset` over gcsfs, whose filesystem each loader worker has to make for itself."""
     import gcsfs
     import webdataset
 
     def gopen(url: str, mode: str, *_: Any, **__: Any) -> Any:
-        return gcsfs.GCSFileSystem(**run.storage_options()).open(url, mode, **open_options)
+        fs = gcsfs.GCSFileSystem(**run.storage_options())
+        return fs.open(url, mode, cache_type="readahead", block_size=128 * MIB, concurrency=32)
 
     webdataset.gopen_schemes["gs"] = gopen
     dataset = webdataset.WebDataset([run.url(name) for name in run.data], shardshuffle=False)

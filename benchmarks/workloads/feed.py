@@ -66,7 +66,7 @@ def device_loader(run: Run) -> None:
     _train(run, DeviceLoader(_batches(run, dataset), "cpu"))
 
 
-@workload.contender("gcsfs 2 workers", note="webdataset in a DataLoader")
+@workload.contender("gcsfs 2 workers", note=_samples.PEER_NOTE)
 def web_dataset(run: Run) -> None:
     clients.gcsfs(run)
     _train(run, _batches(run, _samples.web_dataset(run, _SHUFFLE_BUFFER)))

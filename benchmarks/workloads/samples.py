@@ -3,26 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks import MIB, Run, Target, Workload, clients
+from benchmarks import Run, Target, Workload, clients
 from benchmarks.workloads import _samples
 
 workload = Workload(
     "10,240 samples of 110 kB in 16 tar shards",
     _samples.prepare,
     targets=[
-        Target("MB/s", at_least=3, against=["gcsfs", "gcsfs tuned"]),
-        Target(
-            "MB/s",
-            at_least=3,
-            of="cisternfs 2 workers",
-            against=["gcsfs 2 workers", "gcsfs tuned 2 workers"],
-        ),
+        Target("MB/s", at_least=3, against=["gcsfs"]),
+        Target("MB/s", at_least=3, of="cisternfs 2 workers", against=["gcsfs 2 workers"]),
     ],
     show=["seconds", "CPU s/GiB", "requests"],
 )
-
-_TUNED = {"cache_type": "readahead", "block_size": 128 * MIB, "concurrency": 32}
-_TUNED_NOTE = "webdataset; readahead, 128 MiB blocks, concurrency=32"
 
 
 def _stream(run: Run, make_dataset: Callable[[], Any]) -> None:
@@ -44,13 +36,10 @@ def shard_dataset(run: Run) -> None:
     _stream(run, lambda: _samples.shard_dataset(run))
 
 
-@workload.contender("gcsfs tuned 2 workers", note=_TUNED_NOTE)
-@workload.contender("gcsfs 2 workers", note="webdataset; default settings")
-@workload.contender("gcsfs tuned", note=_TUNED_NOTE)
-@workload.contender("gcsfs", note="webdataset; default settings")
+@workload.contender("gcsfs 2 workers", note=_samples.PEER_NOTE)
+@workload.contender("gcsfs", note=_samples.PEER_NOTE)
 def web_dataset(run: Run) -> None:
     import webdataset  # noqa: F401
 
     clients.gcsfs(run)
-    options = _TUNED if "tuned" in run.contender else {}
-    _stream(run, lambda: _samples.web_dataset(run, **options))
+    _stream(run, lambda: _samples.web_dataset(run))

@@ -11,7 +11,6 @@ import traceback
 
 import pytest
 import torch
-from tfrecord.writer import TFRecordWriter
 
 from cisternfs._staging import pinned_bytes
 from tests.tensors.conftest import LateDevice, LateEvent
@@ -59,6 +58,8 @@ class Bucket:
 
     @staticmethod
     def tfrecord(records):
+        from tfrecord import TFRecordWriter
+
         crc, parts = TFRecordWriter.masked_crc, []
         for record in records:
             length = struct.pack("<Q", len(record))
