@@ -17,7 +17,8 @@ _LARGE_BYTES = 2 << 20
 class FileReader(io.BufferedIOBase):
     """Reads one version. If read from start to end, the last read checks the file's CRC32C.
 
-    It holds no connection or block, so dropping it unclosed leaks nothing.
+    It holds no connection or block, so dropping it unclosed leaks nothing. The arguments of `read`
+    and `seek` have fsspec's names.
     """
 
     mode = "rb"
@@ -49,8 +50,8 @@ class FileReader(io.BufferedIOBase):
         self._require_open()
         return self._position
 
-    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
-        position = operator.index(offset)
+    def seek(self, loc: int, whence: int = io.SEEK_SET) -> int:
+        position = operator.index(loc)
         if whence or not self._open:
             self._require_open()
             if whence not in (io.SEEK_CUR, io.SEEK_END):
@@ -61,11 +62,11 @@ class FileReader(io.BufferedIOBase):
         self._position = position
         return position
 
-    def read(self, size: int | None = -1, /) -> bytes:
+    def read(self, length: int | None = -1) -> bytes:
         if not self._open:
             self._require_open()
         start = self._position
-        if size is None or (size := operator.index(size)) < 0:
+        if length is None or (size := operator.index(length)) < 0:
             data = self._fetch(start, None)
         elif size >= _TINY_BYTES:
             if start > self._checked:  # No checksum to keep up: the short way, for random access.

@@ -107,9 +107,9 @@ class _BlockCachedFile(ReadableFile):
     def closed(self, closed: bool) -> None:
         self._open = not closed
 
-    def read(self, size: int | None = -1, /) -> bytes:
+    def read(self, length: int | None = -1) -> bytes:
         start = self.tell()
-        data = self._fetch(start, None if size is None or size < 0 else start + size)
+        data = self._fetch(start, None if length is None or length < 0 else start + length)
         self._position = start + len(data)
         return data
 

@@ -34,7 +34,7 @@ class GcsMethodsFileSystem(GcsSignaturesFileSystem):
     @property
     def buckets(self) -> list[str]:
         """The project's buckets, each with a final slash."""
-        return [name + "/" for name in self.ls("")]
+        return self.ls("")
 
     def mkdir(
         self,
@@ -179,12 +179,6 @@ class GcsMethodsFileSystem(GcsSignaturesFileSystem):
     _make_bucket_requester_pays = threaded("make_bucket_requester_pays")
     _merge = threaded("merge")
     _setxattrs = threaded("setxattrs")
-
-    def _has_bucket(self, bucket: str) -> bool:
-        try:
-            return self._glance(bucket, None) is not None
-        except PermissionError:  # It is there, for someone who may only create objects in it.
-            return True
 
     def _has_folders(self, path: str) -> bool:
         bucket, _, name = path.rstrip("/").partition("/")

@@ -1,10 +1,12 @@
-"""The fsspec methods whose arguments gcsfs names or orders in its own way."""
+"""The fsspec methods whose arguments or answers gcsfs has in a way of its own."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from cisternfs._fsspec._async import AsyncMethodsFileSystem
 from cisternfs._fsspec._base import Info
+from cisternfs._listing import has_magic
+from filesystem_api import Code, exception_for
 
 
 class GcsSignaturesFileSystem(AsyncMethodsFileSystem):
@@ -23,7 +25,30 @@ class GcsSignaturesFileSystem(AsyncMethodsFileSystem):
         maxdepth: int | None = None,
         **kwargs: Any,
     ) -> Any:
-        return super().find(path, maxdepth, withdirs, detail, prefix, versions, **kwargs)
+        found = super().find(path, maxdepth, withdirs, detail, prefix, versions, **kwargs)
+        if not found:
+            self._require_bucket(path)
+        return found
+
+    def glob(self, path: Any, maxdepth: int | None = None, **kwargs: Any) -> Any:
+        found = super().glob(path, maxdepth, **kwargs)
+        if not found and has_magic(self._strip_protocol(path)):
+            self._require_bucket(path)
+        return found
+
+    def ls(
+        self,
+        path: Any,
+        detail: bool = False,
+        prefix: str = "",
+        versions: bool = False,
+        refresh: bool = False,
+        **kwargs: Any,
+    ) -> list[Any]:
+        found = super().ls(path, detail, prefix, versions, refresh, **kwargs)
+        if self._strip_protocol(path):
+            return found
+        return [each | {"name": each["name"] + "/"} if detail else each + "/" for each in found]
 
     def pipe_file(  # type: ignore[override]
         self,
@@ -77,7 +102,7 @@ class GcsSignaturesFileSystem(AsyncMethodsFileSystem):
     def cp_file(self, path1: Any, path2: Any, acl: str | None = None, **kwargs: Any) -> None:
         super().cp_file(path1, path2, acl=acl, **kwargs)
 
-    def mv(
+    def mv(  # type: ignore[override]
         self,
         path1: Any,
         path2: Any,
@@ -98,3 +123,15 @@ class GcsSignaturesFileSystem(AsyncMethodsFileSystem):
         **kwargs: Any,
     ) -> None:
         super().rm(path, recursive, maxdepth, **kwargs)
+
+    def _has_bucket(self, bucket: str) -> bool:
+        try:
+            return self._glance(bucket, None) is not None
+        except PermissionError:  # It is there, for someone who may only create objects in it.
+            return True
+
+    def _require_bucket(self, path: Any) -> None:
+        """A misspelt bucket must not pass for an empty one."""
+        bucket = self._strip_protocol(path).partition("/")[0]
+        if bucket and not has_magic(bucket) and not self._has_bucket(bucket):
+            raise exception_for(Code.NOT_FOUND, "no such bucket", self._engine.files.url(bucket))

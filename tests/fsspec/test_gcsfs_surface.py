@@ -77,6 +77,9 @@ def test_answers_equal_those_of_gcsfs(fs, peer, gcs_emulator, b):
         ("info", f"{b}/a #1"),
         ("info", f"{b}/d"),
         ("ls", f"gs://{b}", True),
+        ("ls", ""),
+        ("find", f"{b}/missing"),
+        ("find", f"{b}/d", True),
         ("ls", f"{b}/d/"),
         ("ls", f"{b}/d/x"),
         ("find", b),
@@ -94,6 +97,12 @@ def test_answers_equal_those_of_gcsfs(fs, peer, gcs_emulator, b):
         assert getattr(fs, method)(*arguments) == getattr(peer, method)(*arguments), method
     assert list(fs.walk(b)) == list(peer.walk(b))
     assert fs.buckets == peer.buckets
+    for each in (fs, peer):
+        for method in (each.find, each.glob):
+            with pytest.raises(FileNotFoundError):
+                method(f"{b}-misspelt/*")
+        with each.open(f"{b}/a #1", cache_type="none") as file:
+            assert (file.seek(loc=-2, whence=2), file.read(length=1)) == (1, b"b")
     resource = ("GET", "b/{}/o/{}", b, "d/x")
     assert fs.call(*resource, json_out=True) == peer.call(*resource, json_out=True)
 
