@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench soak
 
 demo: $(VENV)/.base
 	$(BIN)/cisternfs demo
@@ -20,6 +20,10 @@ lint: $(VENV)/.test
 # Some workloads only: make bench ARGS="model whole"
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Another run: make soak ARGS="--seed 7 --policy scan"
+soak: $(VENV)/.test
+	$(BIN)/python tests/soak/soak.py $(ARGS)
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

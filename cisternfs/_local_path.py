@@ -28,7 +28,7 @@ def local_path(
     while in use. A local path is given back as it is.
     """
     engine, path = resolve(url, storage_options)
-    if engine.files.plugin.name == registry.plugin_for("file").name:
+    if engine.cache.backend.plugin.name == registry.plugin_for("file").name:
         engine.files.stat(path)
         yield path
         return

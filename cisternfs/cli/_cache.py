@@ -81,7 +81,7 @@ def _ledger(directory: str | None) -> "Ledger":
     from cisternfs._settings import Settings, chosen_values
 
     ledger = ledger_for(Settings(**chosen_values({"read_cache_dir": directory})))
-    if not os.path.isdir(ledger.settings.directory):
+    if not os.path.isdir(ledger.folder.root):
         raise ValueError(
             f"there is no cache in {ledger.settings.directory}: give --dir or set"
             " GCS_READ_CACHE_DIR"

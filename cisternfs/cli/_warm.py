@@ -24,7 +24,7 @@ def warm(
     as_json: _options.Json = False,
 ) -> None:
     """Fetch objects into the disk cache, and check them. What it has is not fetched again."""
-    from cistern_cache.disk import status
+    from cistern_cache.disk import space_for, status
     from cisternfs import _disk
     from cisternfs._engine import resolve
 
@@ -39,9 +39,10 @@ def warm(
         jobs.setdefault(engine, {}).update((info.path, info) for info in _files(engine, path))
     ledger = _disk.ledger_for(engine.settings)
     total = sum(info.size for files in jobs.values() for info in files.values())
-    if total > (cap := status(ledger).max_bytes):
+    needed = sum(space_for(info.size) for files in jobs.values() for info in files.values())
+    if needed > (cap := status(ledger).max_bytes):
         raise ValueError(
-            f"the objects take {format_bytes(total)}, but the disk cache holds"
+            f"the objects take {format_bytes(needed)} on disk, but the disk cache holds"
             f" {format_bytes(cap)}: name fewer, or raise GCS_READ_CACHE_DISK_SIZE_MB"
         )
     with byte_progress() as progress:

@@ -1,7 +1,8 @@
 import itertools
+import multiprocessing
 import os
 import random
-from pathlib import Path
+import time
 
 import pytest
 
@@ -39,6 +40,10 @@ class Tier:
         self.emulator.reset_counters()
         return counters
 
+    def await_downloads(self, count):
+        while self.emulator.counters().by_operation["download"] < count:
+            time.sleep(0.01)
+
     def segments(self):
         return sorted(self.root.glob("blocks/*/*"))
 
@@ -49,7 +54,7 @@ class Tier:
         return disk.status(self.ledger())
 
     def disk_bytes(self):
-        files = [path for path in Path(self.root).rglob("*") if path.is_file()]
+        files = [path for path in self.root.rglob("*") if path.is_file()]
         return sum(path.stat().st_blocks * 512 for path in files)
 
 
@@ -57,3 +62,36 @@ class Tier:
 def tier(gcs_emulator, gcs_bucket, tmp_path):
     gcs_emulator.configure(md5=False)
     return Tier(gcs_emulator, gcs_bucket, tmp_path / "cache ?#%")
+
+
+class Child:
+    """A forked process that calls `work`."""
+
+    def __init__(self, work):
+        context = multiprocessing.get_context("fork")
+        self._results, theirs = context.Pipe(duplex=False)
+        self.process = context.Process(target=lambda: theirs.send(work()), daemon=True)
+        with theirs:
+            self.process.start()
+
+    def result(self):
+        result = self._results.recv()  # If the child fails, its traceback is in the output.
+        self.process.join()
+        return result
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+
+@pytest.fixture
+def fork():
+    children = []
+
+    def start(work, *arguments):
+        children.append(Child(lambda: work(*arguments)))
+        return children[-1]
+
+    yield start
+    for child in children:
+        child.kill()

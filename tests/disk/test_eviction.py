@@ -89,3 +89,8 @@ def test_eviction_and_clearing_leave_other_files_alone(tier):
 def test_an_unknown_policy_is_refused(tier):
     with pytest.raises(ValueError, match="read_cache_policy is 'mru', but it takes lru or scan"):
         tier.fresh(read_cache_policy="mru")
+
+
+def test_a_cap_beyond_any_disk_is_no_limit(tier):
+    tier.fresh(read_cache_disk_size_mb=1e30).cat_file(tier.put("a", 100)[0])
+    assert len(tier.segments()) == 1

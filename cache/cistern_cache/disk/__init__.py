@@ -12,6 +12,7 @@ _access    what these credentials may read     _entries measuring and deleting f
 from cistern_cache.disk._copies import Copy, Member
 from cistern_cache.disk._ledger import DiskSettings, Ledger
 from cistern_cache.disk._plugin import with_disk_tier
+from cistern_cache.disk._segments import space_for
 from cistern_cache.disk._upkeep import clear, status, verify
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Ledger",
     "Member",
     "clear",
+    "space_for",
     "status",
     "verify",
     "with_disk_tier",

@@ -63,8 +63,8 @@ class Copy:
         folder.renew()
         claims = folder.claims()
         with contextlib.ExitStack() as stack:
+            claims.wait_for(slot, math.inf, least_pause=0.01)
             try:
-                claims.wait_for(slot, math.inf, least_pause=0.01)
                 missed = (0, 0 if os.path.exists(path) else size)
                 fits = ledger.reserve_now(Need(self._name, manifest.url, size, size, missed, True))
                 if fits:
@@ -75,8 +75,8 @@ class Copy:
             finally:
                 claims.release(slot)
             if fits and not built and self._damaged(path, crcs):
+                claims.wait_for(slot, math.inf, least_pause=0.01)
                 try:
-                    claims.wait_for(slot, math.inf, least_pause=0.01)
                     self._repair(file, path, build, crcs)
                 finally:
                     claims.release(slot)

@@ -17,6 +17,7 @@ from cistern_cache.disk._folder import Folder
 from cistern_cache.disk._index import Row, Tables, stored_url
 
 _PAGE_ROWS = 64
+_LARGEST_CAP = 1 << 62  # SQLite's integers have 64 bits.
 
 
 class Need(NamedTuple):
@@ -83,7 +84,7 @@ class Room:
         self._tables = tables
         self._scan = policy == "scan"
         self._bytes, self._protected_weight, *self._state = tables.one("SELECT * FROM state")
-        self._chosen = self._state[0] if cap is None else cap
+        self._chosen = self._state[0] if cap is None else min(cap, _LARGEST_CAP)
         self._cap = cap_in_force(folder, self._chosen, self._bytes)
         self._misses = _StoredMisses(tables, *self._state[1:])
         self._passing, self._protected = _Queue(tables, 0), _Queue(tables, 1)

@@ -74,6 +74,11 @@ def pages(size: int) -> int:
     return size + -size % _PAGE_BYTES
 
 
+def space_for(size: int) -> int:
+    """The disk space of a whole object, allowing each segment a page for its header and log."""
+    return pages(size) + -(-size // SEGMENT_BYTES) * (_PAGE_BYTES + ROW_BYTES)
+
+
 class Segment:
     """Offsets are relative to the segment's start."""
 
