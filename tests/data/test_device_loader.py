@@ -91,7 +91,7 @@ def test_kept_batches_survive_the_reuse_of_slots_within_the_budget(staged, stagi
 def test_the_source_may_reuse_its_buffer(staged):
     buffer = torch.empty(1000)
     batches = list(DeviceLoader((buffer.fill_(number) for number in range(9)), staged))
-    assert [batch.mean().item() for batch in batches] == list(range(9))
+    assert [batch.unique().item() for batch in batches] == list(range(9))
 
 
 @pytest.mark.parametrize("ending", ["close", "break"])
