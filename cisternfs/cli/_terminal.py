@@ -1,7 +1,7 @@
 """Showing names, sizes and progress to a person."""
 
-from collections.abc import Iterable, Sequence
 import sys
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:

@@ -126,7 +126,7 @@ class GFile:
     def close(self) -> None:
         """Publish what is left. As in TensorFlow, using the file again opens it anew."""
         try:
-            if not (self.closed or self._published) and self._action in ("w", "a"):
+            if not (self.closed or self._published) and self._action[0] != "r":
                 self._writing()  # Even if nothing was written, there is to be a file.
             self.flush()
         finally:

@@ -64,7 +64,7 @@ def walk(
     if topdown:
         yield here
     for name in directories:
-        # Not `join(top, name)`: the directory within `a//b` is named `/`.
+        # Not `join(top, name)`: in a bucket, a name may start with a slash.
         yield from walk(join(top, "") + name, topdown, onerror)
     if not topdown:
         yield here
@@ -181,7 +181,8 @@ def _children(place: Place) -> list[tuple[str, FileInfo]]:
     except NotADirectoryError:
         raise place.error(Code.NOT_FOUND, "no such directory") from None
     slash = "" if place.has_real_directories else "/"
-    named = [(i.path.rpartition("/")[2] + (slash if i.is_directory else ""), i) for i in found]
+    start = len(_as_directory(place.path))
+    named = [(info.path[start:] + (slash if info.is_directory else ""), info) for info in found]
     return sorted(named, key=lambda child: child[0])
 
 

@@ -37,7 +37,7 @@ def test_exists_isdir_and_stat(root):
 
 def test_listdir_and_walk(root):
     make(root, "a", "d/b", "d/e/c", "skip/x")
-    slash = "" if root.startswith("/") else "/"
+    slash = "/" if root.startswith("gs://") else ""
     assert gfile.listdir(f"{root}/d") == gfile.listdir(f"{root}/d/") == ["b", f"e{slash}"]
     for name in ("a", "no"):
         with pytest.raises(FileNotFoundError):

@@ -52,6 +52,36 @@ for scheme, (folder, options) in json.loads(sys.argv[1]).items():
     assert os.wait()[1] == 0
 """
 
+EVERYTHING_ELSE = """
+import json, sys
+from cisternfs import gfile
+from cisternfs.cli import main
+from cisternfs.data import ArrayDataset
+
+def run(*arguments):
+    sys.argv[1:] = arguments
+    try:
+        main()
+    except SystemExit as stop:
+        assert stop.code == 0, arguments
+
+stores, out = json.loads(sys.argv[1]), sys.argv[2]
+for scheme, folder in stores.items():
+    url, copy = f"{folder}/model.safetensors", f"{folder}/copy/model.safetensors"
+    assert gfile.glob(f"{folder}/mod*") == [url]
+    head = gfile.GFile(url, "rb").read(64)
+    assert bytes(ArrayDataset(url, dtype="uint8", window=64)[0]) == head
+    run("cp", f"{folder}/*.safetensors", f"{out}/{scheme}/")
+    if scheme != "http":
+        run("cp", f"{out}/{scheme}/model.safetensors", copy)
+        with gfile.GFile(copy, "a") as file:
+            file.write("more")
+        assert gfile.stat(copy).length == gfile.stat(url).length + 4
+        run("rm", "-r", f"{folder}/copy")
+        assert not gfile.exists(copy)
+    run("ls", folder)
+"""
+
 
 @pytest.fixture
 def stores(mount_library, sqlite_site, s3, s3_options, web, tmp_path, monkeypatch):
@@ -94,3 +124,18 @@ def test_model_loads_bit_identical_and_then_from_the_disk_tier(stores, web, tmp_
 def test_registered_scheme_is_cached_in_fsspec_and_survives_fork_and_pickle(stores):
     ends = (MODEL_BYTES[:8] + MODEL_BYTES[-8:]).hex()
     assert python(USE, json.dumps(stores)).splitlines() == [f"{s} {ends}" for s in stores]
+
+
+def test_gfile_datasets_commands_and_tuner_serve_every_scheme(stores, tmp_path, monkeypatch):
+    folders = {scheme: folder for scheme, (folder, _) in stores.items()}
+    folders["mount"] = f"mount://{tmp_path}/www"
+    monkeypatch.setenv("FSSPEC_S3", json.dumps(stores["s3"][1]))  # gfile takes no options.
+    with monkeypatch.context() as traced:
+        traced.setenv("GCS_READ_CACHE_TRACE", str(tmp_path / "traces"))
+        listed = python(EVERYTHING_ELSE, json.dumps(folders), tmp_path / "out")
+    assert listed.splitlines() == [f"{folder}/model.safetensors" for folder in folders.values()]
+    for scheme in stores:
+        assert (tmp_path / "out" / scheme / "model.safetensors").read_bytes() == MODEL_BYTES
+    report = python("from cisternfs.cli import main; main()", "tune", tmp_path / "traces")
+    print(report)
+    assert "GCS_" in report
