@@ -15,6 +15,10 @@ from cistern_cache._store import Extent, Key, Span, Store
 _PIECES = 16
 _LEAST_PIECE_BYTES = 2 * MIB
 _MOST_PIECE_BYTES = 8 * MIB
+# Each request holds the GIL for a while, whatever its size, so a bulk read that has enough pieces
+# to keep this many connections busy makes them longer instead.
+_DIRECT_PIECES = 40
+_MOST_DIRECT_PIECE_BYTES = 32 * MIB
 # Smaller neighbours are worth a copy to share a request.
 _LEAST_DIRECT_BYTES = 256 * KIB
 # The first request for an object of unknown size. All else waits for it, so it is shorter when
@@ -103,9 +107,10 @@ class Planner:
         piece = min(max(total // _PIECES, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
         new: list[Extent] = []
         if not keep:
+            long_piece = max(piece, min(total // _DIRECT_PIECES, _MOST_DIRECT_PIECE_BYTES))
             for index, (start, end) in enumerate(spans):
                 if end - start >= _LEAST_DIRECT_BYTES or len(spans) == 1:
-                    for extent in self._add(key, (start, end), piece, keep):
+                    for extent in self._add(key, (start, end), long_piece, keep):
                         extent.direct = index
                         new.append(extent)
         elif not manner.exact:

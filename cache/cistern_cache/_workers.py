@@ -41,8 +41,8 @@ class Job:
     __slots__ = ("buffer_bytes", "large_bytes", "taken")
 
     def __init__(self, buffer_bytes: int, length: int = 0) -> None:
-        self.large_bytes = length if length > MIB else 0
-        """What it moves, if that is enough to keep a core busy."""
+        self.large_bytes = min(length, 8 * MIB) if length > MIB else 0
+        """What it moves, if that is enough to keep a core busy. A longer one is no busier."""
         self.buffer_bytes = buffer_bytes
         """Memory that it needs while it runs, and that no other budget covers."""
         self.taken = False
