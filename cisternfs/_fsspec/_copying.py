@@ -10,6 +10,7 @@ from typing import Any
 from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.utils import isfilelike
 
+from cisternfs._fsspec._base import as_asked
 from cisternfs._fsspec._moving import MovingFileSystem
 from cisternfs._fsspec._progress import Progress
 from cisternfs._fsspec._selection import (
@@ -25,7 +26,7 @@ from cisternfs._fsspec._selection import (
 from cisternfs._fsspec._writing import file_mode
 from cisternfs._parallel import Crew
 from cisternfs._streaming import Pieces, stream, stream_count, stream_local
-from filesystem_api import Code, exception_for
+from filesystem_api import Code, ObjectChangedError, exception_for
 
 
 class CopyingFileSystem(MovingFileSystem):
@@ -172,6 +173,8 @@ class CopyingFileSystem(MovingFileSystem):
                 else:
                     self._send(step, target, progress, options, crew)
                 return
+            except ObjectChangedError as error:
+                raise as_asked(error, source.version) from None
             except (FileNotFoundError, IsADirectoryError):
                 unsure = source.size is None and source.version is None
                 if not (unsure and (found := self._glance(source.path, None))):

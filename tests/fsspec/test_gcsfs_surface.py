@@ -164,6 +164,9 @@ def test_paths_can_name_generations(gcs_emulator, make_bucket, tmp_path):
     for method in (fs.open, fs.info, fs.ls, fs.cat_file, lambda p: asyncio.run(fs._cat_file(p))):
         with pytest.raises(FileNotFoundError, match=old):
             method(f"{b}/x#{old}")
+    for method, target in [(fs.get_file, tmp_path / "gone"), (fs.cp_file, f"{b}/gone")]:
+        with pytest.raises(FileNotFoundError, match=old):
+            method(f"{b}/x#{old}", target)
     assert fs.cat(f"{b}/*") == {f"{b}/restored": b"old", f"{b}/x": b"new"}
 
 
