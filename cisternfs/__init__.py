@@ -4,6 +4,7 @@ import importlib
 import logging
 from typing import TYPE_CHECKING, Any
 
+from cisternfs._imports import guard_forks
 from filesystem_api import DataLossError, ObjectChangedError
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ _MODULES = {
 }
 
 logging.getLogger("cisternfs").addHandler(logging.NullHandler())
+guard_forks()
 
 if not TYPE_CHECKING:
 

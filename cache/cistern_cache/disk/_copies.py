@@ -10,6 +10,7 @@ import fcntl
 import json
 import math
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
@@ -66,7 +67,7 @@ class Copy:
             claims.wait_for(slot, math.inf, least_pause=0.01)
             try:
                 missed = (0, 0 if os.path.exists(path) else size)
-                fits = ledger.reserve_now(Need(self._name, manifest.url, size, size, missed, True))
+                fits = _reserve(ledger, Need(self._name, manifest.url, size, size, missed, True))
                 if fits:
                     folder.make_directories("copies")
                     file = stack.enter_context(open(path, "a+b", 0, opener=_private))
@@ -127,6 +128,16 @@ def checksum(path: str, size: int) -> int | None:
             return value if file.tell() == size else None
     except OSError:
         return None
+
+
+def _reserve(ledger: Ledger, need: Need) -> bool:
+    """Segments that are being written cannot be evicted, but soon can."""
+    for _ in range(20):
+        if ledger.reserve_now(need):
+            return True
+        need = need._replace(missed=(0, 0))
+        time.sleep(0.025)
+    return False
 
 
 def _private(path: str, flags: int) -> int:

@@ -50,9 +50,12 @@ _DISK_FAILURES = (
     sqlite3.SQLITE_READONLY,
     sqlite3.SQLITE_PERM,
 )
-_INSIDE = threading.RLock()
+_INSIDE: Any = threading.RLock()
 os.register_at_fork(
-    before=_INSIDE.acquire, after_in_parent=_INSIDE.release, after_in_child=_INSIDE.release
+    before=_INSIDE.acquire,
+    # It is not held if this module was imported after the fork had begun.
+    after_in_parent=lambda: _INSIDE._is_owned() and _INSIDE.release(),
+    after_in_child=_INSIDE._at_fork_reinit,
 )
 
 

@@ -1,0 +1,29 @@
+"""Keeps a fork from landing in the middle of another thread's import.
+
+Much of the package is imported on first use, by whichever thread gets there. A child forked at that
+moment inherits the module's lock with no thread to release it, and hangs when it needs the module.
+"""
+
+import _thread
+import os
+import sys
+import time
+
+_LONGEST_WAIT_SECONDS = 5
+
+
+def _others_are_importing() -> bool:
+    own = _thread.get_ident()
+    locks = sys.modules["_frozen_importlib"]._module_locks.copy().values()
+    return any(getattr(lock(), "owner", None) not in (None, own) for lock in locks)
+
+
+def _let_imports_finish() -> None:
+    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+    while _others_are_importing() and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def guard_forks() -> None:
+    """Call it early: handlers run newest first, and this one should be the last to wait."""
+    os.register_at_fork(before=_let_imports_finish)
