@@ -14,7 +14,7 @@ from benchmarks import Store
 from benchmarks.harness.workload import MIB
 from benchmarks.server.control import Server
 from benchmarks.server.profile import Profile
-from benchmarks.tuner.jobs import Job, Real, run
+from benchmarks.tuner.jobs import Job, Real, run, warm_up
 
 _REPEAT = 3
 _FINALISTS = 2
@@ -24,6 +24,8 @@ def check(name: str, job: Job, store: Store, network: Profile, with_grid: bool) 
     """Print the job's figures, and return whether they are within the bounds."""
     names = job.prepare(store)
     with contextlib.closing(Server(store.entries)) as server:
+        warm_up(server)
+        run(job, names, server, job.start_env)  # The first touch of idle memory is slow.
         server.shape(network)
 
         def real(env: Mapping[str, str], limit_seconds: float = 100) -> Real | None:

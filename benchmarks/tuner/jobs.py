@@ -1,6 +1,7 @@
 """Five small jobs that wait for the network rather than the processor, and a real run of one."""
 
 import contextlib
+import importlib
 import multiprocessing
 import os
 import random
@@ -13,7 +14,7 @@ import numpy as np
 import pyarrow.parquet
 
 import cisternfs
-from benchmarks import KIB, MIB, Store
+from benchmarks import KIB, MIB, WARM_UP, Store
 from benchmarks.server.catalog import BUCKET
 from benchmarks.server.control import Server
 from cisternfs import CisternFileSystem, load_tensors
@@ -104,6 +105,15 @@ JOBS = {
 }
 
 
+def warm_up(server: Server) -> None:
+    """Hide the caller's settings, and finish the imports that every run would otherwise repeat."""
+    for name in [name for name in os.environ if name.startswith("GCS_")]:
+        del os.environ[name]
+    importlib.import_module("cistern_cache.disk")
+    options = {"token": "anon", "endpoint_url": server.url, "read_cache_max_size_mb": 1}
+    load_tensors(f"gs://{BUCKET}/{WARM_UP}", framework="numpy", storage_options=options)
+
+
 def run(
     job: Job, names: list[str], server: Server, env: Mapping[str, str], limit_seconds: float = 100
 ) -> Real | None:
@@ -132,8 +142,6 @@ def run(
 
 
 def _rank(job: Job, paths: list[str], env: Mapping[str, str], barrier: Any, results: Any) -> None:
-    for name in [name for name in os.environ if name.startswith("GCS_")]:
-        del os.environ[name]
     os.environ.update(env)
     CisternFileSystem()
     barrier.wait(_START_SECONDS)

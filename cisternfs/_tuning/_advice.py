@@ -101,7 +101,8 @@ def _reasons(study: Study, search: Search, best: Setup, env: dict[str, str]) -> 
     current, reasons = study.current, {}
     for variable, name, phrase in _TUNED:
         old, new = getattr(current.cache, name), getattr(best.cache, name)
-        was, now = (phrase.format(size(v) if name.endswith("_bytes") else v) for v in (old, new))
+        was, now = (size(value) if name.endswith("_bytes") else value for value in (old, new))
+        now = phrase.format(now)
         undone = best.changed(**{name: old})
         if new == old:
             reasons[variable] = f"Keep {now}: nothing else within the budget does clearly better."
@@ -126,7 +127,10 @@ def _reasons(study: Study, search: Search, best: Setup, env: dict[str, str]) -> 
 def _gain(study: Study, setup: Setup, other: Setup) -> str:
     new, old = (study.predict(each).outcome for each in (setup, other))
     if new.wait_seconds < 0.97 * old.wait_seconds:
-        return f"which cuts waiting from {seconds(old.wait_seconds)} to {seconds(new.wait_seconds)}"
+        gain = f"which cuts waiting from {seconds(old.wait_seconds)} to {seconds(new.wait_seconds)}"
+        if new.fetched_bytes > 1.25 * old.fetched_bytes:
+            gain += f" but fetches {size(new.fetched_bytes)} instead of {size(old.fetched_bytes)}"
+        return gain
     if new.fetched_bytes < 0.97 * old.fetched_bytes:
         return f"which fetches {size(new.fetched_bytes)} instead of {size(old.fetched_bytes)}"
     if new.requests < 0.97 * old.requests:
@@ -153,7 +157,9 @@ def _capacity_notes(
             why = "it would fetch less, but the job would hardly wait less"
         elif study.guess(best).fetched_bytes > 1.5 * study.trace.touched_bytes and processes > 1:
             why = "the repeated fetches are by different processes, which do not share RAM"
-        notes["more_cache_would_not_help"] = f"More cache would not help: {why}."
+        notes["more_cache_would_not_help"] = (
+            f"Beyond the recommendation, more cache would not help: {why}."
+        )
     tiered = best.changed(disk_bytes=ample)
     if budget.disk_bytes < ample and search.beats(tiered, best):
         notes["more_disk_helps"] = (

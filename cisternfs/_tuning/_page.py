@@ -29,6 +29,7 @@ th:first-child { text-align: left; font-weight: normal; white-space: pre }
 .heat th, .heat td { border: 2px solid #fff; text-align: center; padding: 7px 2px; font-size: 13px }
 .heat .chosen { outline: 2px solid #1c2430; outline-offset: -3px; font-weight: bold }
 pre { background: #f3f5f8; padding: 10px 12px; margin: 0; font-size: 12px; white-space: pre-wrap }
+pre b { font-weight: 600 }
 pre i { color: #566070; font-style: normal; font-family: system-ui, sans-serif }
 .note { border-left: 3px solid #0b6bcb; padding-left: 10px; margin-top: 10px }
 figure { margin: 8px 0 0 } figcaption b { color: #1c2430; overflow-wrap: anywhere }
@@ -55,12 +56,13 @@ def page(advice: Advice) -> str:
     headings = "".join(f"<th>{each}</th>" for each in HEADINGS)
     notes = "".join(f'<p class="note">{escape(note)}</p>' for note in advice.notes.values())
     lines = (
-        f"<i>{escape(each)}</i>" if each[0] == "#" else escape(each) for each in exports(advice)
+        f"<i>{escape(each)}</i>" if each[0] == "#" else f"<b>{escape(each)}</b>"
+        for each in exports(advice)
     )
     commands = "\n".join(lines)
     capacities = _capacities(advice)
     return f"""{_HEAD}<h1>cisternfs tune</h1>
-<p class="small">{escape(" ".join(summary(advice)))}</p>
+<p class="small">{"<br>".join(map(escape, summary(advice)))}</p>
 <div class="pair">
 <section><h2>Prediction</h2><table id="figures"><tr>{headings}</tr>{rows}</table>{notes}</section>
 <section><h2>What to set</h2><pre id="exports">{commands}</pre></section>
@@ -79,7 +81,7 @@ def page(advice: Advice) -> str:
 
 def _capacities(advice: Advice) -> list[int]:
     """Doublings up to where all that was read fits, with the current and recommended sizes."""
-    top = 1 << max(advice.study.trace.touched_bytes * 5 // 4, 32 * MIB).bit_length()
+    top = 1 << max(advice.study.trace.touched_bytes * 5 // 4, 16 * MIB).bit_length()
     marked = {each.setup.cache.max_bytes for each in (advice.current, advice.recommended)}
     return sorted(({top >> step for step in range(6)} | marked) - {0})
 
@@ -98,7 +100,9 @@ def _time(advice: Advice) -> str:
 
 
 def _curves(advice: Advice, capacities: list[int]) -> str:
-    study, base = advice.study, advice.recommended.setup.changed(read_ahead_bytes=0, disk_bytes=0)
+    study, current = advice.study, advice.current.setup
+    block = current.cache.block_bytes or advice.recommended.setup.cache.block_bytes
+    base = current.changed(block_bytes=block, read_ahead_bytes=0, disk_bytes=0)
     setups = [base.changed(max_bytes=capacity) for capacity in capacities]
     misses = {
         policy: [1 - study.guess(setup.changed(policy=policy)).hit_rate for setup in setups]
@@ -111,8 +115,8 @@ def _curves(advice: Advice, capacities: list[int]) -> str:
         "recommended": advice.recommended.setup.cache.max_bytes,
     }
     return (
-        '<p class="small">Share of the bytes read that miss RAM, by capacity, without read-ahead.'
-        f"</p>{_charts.curves(capacities, misses, marks)}"
+        '<p class="small">Bytes read that miss RAM, by capacity, '
+        f"with {size(block)} blocks and no read-ahead.</p>{_charts.curves(capacities, misses, marks)}"
     )
 
 
@@ -120,7 +124,7 @@ def _grid(advice: Advice, capacities: list[int]) -> str:
     best = advice.recommended.setup
     chosen = (best.cache.block_bytes, best.cache.max_bytes)
     blocks = sorted({*BLOCK_SIZES, chosen[0]})
-    capacities = sorted({*capacities[::2], chosen[1]})
+    capacities = sorted({*capacities[::2], chosen[1], advice.current.setup.cache.max_bytes})
     cells = [
         [
             advice.study.guess(best.changed(block_bytes=block, max_bytes=capacity)).wait_seconds
@@ -130,8 +134,7 @@ def _grid(advice: Advice, capacities: list[int]) -> str:
     ]
     place = (blocks.index(chosen[0]), capacities.index(chosen[1]))
     return (
-        '<p class="small">Waiting, by block size (down) and capacity (across). The recommendation '
-        "is outlined.</p>"
+        '<p class="small">Waiting, by block (down) and capacity. Outlined: the advice.</p>'
         + _charts.heat([*map(size, blocks)], [*map(size, capacities)], cells, seconds, place)
     )
 
@@ -139,7 +142,7 @@ def _grid(advice: Advice, capacities: list[int]) -> str:
 def _objects(advice: Advice) -> str:
     study = advice.study
     return "".join(
-        f"<figure><figcaption><b>{escape(each.name)}</b><br>{size(each.size)}, of which the job "
-        f"read {size(each.read_bytes)}</figcaption>{_charts.offsets(each)}</figure>"
+        f"<figure><figcaption><b>{escape(each.name)}</b><br>{size(each.size)} in size, "
+        f"{size(each.read_bytes)} read</figcaption>{_charts.offsets(each)}</figure>"
         for each in hottest_objects(study.trace, _HOTTEST, _charts.CELLS, study.stage("Drawing"))
     )

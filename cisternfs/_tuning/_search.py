@@ -55,13 +55,17 @@ class Search:
     def best(self) -> Setup:
         start, budget = self.start, self.budget
         ahead = [size for size in _READ_AHEAD_SIZES if size <= budget.memory_bytes * 3 // 4]
+        # In a small budget, what read-ahead gains the cache loses, so the split matters more.
+        shares = (budget.memory_bytes * quarters // 4 // MIB * MIB for quarters in (1, 2, 3))
+        ahead += [size for size in shares if size < _READ_AHEAD_SIZES[-1] // 2]
         disk_bytes = min(budget.disk_bytes, max(self.ample_bytes(), start.disk_bytes))
         best = self._roomy(start.changed(disk_bytes=disk_bytes))
         for name, values in (
             ("policy", POLICIES),
             ("block_bytes", BLOCK_SIZES),
-            ("read_ahead_bytes", [*ahead, min(budget.memory_bytes // 4, 128 * MIB) // MIB * MIB]),
+            ("read_ahead_bytes", ahead),
             ("policy", POLICIES),
+            ("block_bytes", BLOCK_SIZES),
             ("max_connections", [n for n in _CONNECTIONS if n > start.cache.max_connections]),
         ):
             best = self._choose(best, name, values)
