@@ -13,6 +13,7 @@ from cistern_cache._store import Extent, Key, Span, Store
 # A read is cut into about this many requests. Below the least size a request's latency outweighs
 # its transfer; above the greatest, one slow connection holds the rest up.
 _PIECES = 16
+_PIECES_OF_A_PART = 4  # A read said to be bulk is one of several that its caller keeps in flight.
 _LEAST_PIECE_BYTES = 2 * MIB
 _MOST_PIECE_BYTES = 8 * MIB
 # Each request holds the GIL for a while, whatever its size, so a bulk read that has enough pieces
@@ -104,7 +105,8 @@ class Planner:
     ) -> list[Extent]:
         """Add extents for whatever of the spans is missing, and return them in order."""
         total = sum(end - start for start, end in spans)
-        piece = min(max(total // _PIECES, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
+        count = _PIECES_OF_A_PART if manner.bulk else _PIECES
+        piece = min(max(total // count, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
         new: list[Extent] = []
         if not keep:
             long_piece = max(piece, min(total // _DIRECT_PIECES, _MOST_DIRECT_PIECE_BYTES))

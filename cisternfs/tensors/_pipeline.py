@@ -67,7 +67,8 @@ def run_loads(
             ahead_bytes, direct_bytes = sys.maxsize, _DIRECT_BYTES
             loads = sorted(loads, key=lambda load: load.entry.position[0] // _DIRECT_BYTES)
         batches = make_batches(loads, checked, ring.slot_bytes, direct_bytes)
-        with contextlib.closing(download(batches, ring, ahead_bytes, start)) as arrivals:
+        idle = None if streaming else placer.arena.populate
+        with contextlib.closing(download(batches, ring, ahead_bytes, start, idle)) as arrivals:
             for batch, slot, _ in arrivals:
                 if slot is not None:
                     data = np.asarray(slot.memory)
@@ -89,8 +90,12 @@ def download(
     ring: Ring,
     ahead_bytes: int,
     start: Callable[[Batch, Slot | None], Transfer[int]],
+    idle: Callable[[Callable[[], bool]], None] | None = None,
 ) -> Generator[Arrival, None, None]:
-    """Yield each batch once it has arrived. Its slot is released when the next is asked for."""
+    """Yield each batch once it has arrived. Its slot is released when the next is asked for.
+
+    Once all are started, `idle` may use the wait. Its argument tells whether that is over.
+    """
     flying: deque[Arrival] = deque()
     flying_bytes = 0
 
@@ -115,6 +120,8 @@ def download(
                 yield from land()
             flying.append(Arrival(batch, slot, start(batch, slot)))
             flying_bytes += batch.nbytes
+        if flying and idle is not None:
+            idle(flying[0].transfer.done)
         while flying:
             yield from land()
     finally:

@@ -24,7 +24,7 @@ class Placer:
     def __init__(self, framework: Framework, loads: Sequence[Load]) -> None:
         self._framework = framework
         fresh = (load for load in loads if load.target is None and load.device.is_host)
-        self._arena = Arena(load.nbytes for load in fresh)
+        self.arena = Arena(load.nbytes for load in fresh)
         self._inflater: _Inflater | None = None
         self._latest: dict[Device, Event | None] = {}
 
@@ -66,7 +66,7 @@ class Placer:
     def _target(self, load: Load) -> Any:
         if load.target is None:
             if load.device.is_host:
-                data = self._arena.take(load.nbytes)
+                data = self.arena.take(load.nbytes)
                 load.memory = data.data
                 load.target = self._framework.typed(data, load.dtype).reshape(load.shape)
             else:

@@ -106,6 +106,16 @@ def test_freeing_a_tensor_never_harms_its_neighbours(sizes):
     assert all(array.all() for array in kept)
 
 
+def test_populating_an_arena_changes_no_byte_and_touches_only_what_was_taken():
+    arena = Arena([256 << 20])
+    data = arena.take(40 << 20)
+    data[5] = 7
+    before = psutil.Process().memory_info().rss
+    arena.populate(lambda: False)
+    assert psutil.Process().memory_info().rss - before < 64 << 20
+    assert (data[5], np.count_nonzero(data)) == (7, 1)
+
+
 def test_neighbouring_tensors_share_requests_whatever_their_size(bucket, assert_same):
     tensors = {f"t{n:02}": torch.randn(256 if n % 2 else MIB // 8) for n in range(32)}
     url = bucket.safetensors("m.safetensors", tensors)
