@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -137,5 +138,6 @@ def test_gfile_datasets_commands_and_tuner_serve_every_scheme(stores, tmp_path, 
     for scheme in stores:
         assert (tmp_path / "out" / scheme / "model.safetensors").read_bytes() == MODEL_BYTES
     report = python("from cisternfs.cli import main; main()", "tune", tmp_path / "traces")
-    print(report)
-    assert "GCS_" in report
+    assert "export GCS_READ_CACHE_BLOCK_SIZE_MB=" in report
+    read_mib = float(re.match(r"\d+ reads of ([\d.]+) MiB", report)[1])
+    assert read_mib > len(stores) * len(MODEL_BYTES) / 2**20
