@@ -50,6 +50,7 @@ class BlockCache:
 
     def stat(self, path: str, version: str | None = None, *, complete: bool = True) -> FileInfo:
         """Describe a file or directory. Unless `complete`, what a read found out will do."""
+        LOCK.refuse_reentry()
         answers: list[Snapshot] = []
         gate = Gate()
         read = Read(lambda _: gate.open())

@@ -6,6 +6,7 @@ is new or someone else's. `LOCK` guards the planner and the workers.
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from threading import get_ident
 
 from cistern_cache._fetch import Fetch
 from cistern_cache._metadata import Metadata, Snapshot
@@ -73,7 +74,7 @@ class Fetcher:
     def start(
         self, read: Read, snapshot: Snapshot, ranges: Sequence[Range], manner: Manner
     ) -> None:
-        """Begin to fill non-empty buffers that lie within the file."""
+        """Begin to fill non-empty buffers within the file. If this raises, stop the read."""
         with LOCK:
             if read.on_done is None or read.error is not None:
                 return
@@ -82,14 +83,10 @@ class Fetcher:
             except BaseException:
                 self.start_afresh()
                 raise
-            read.touching += 1
-        try:
-            read.deliver(hits)
-        except BaseException as error:
-            read.leave(error)
-            raise
+            read.starter = get_ident()
+        read.deliver(hits)
         del hits, ranges
-        read.leave(None)
+        read.finish()
 
     def hint(self, snapshot: Snapshot, spans: Iterable[Span]) -> None:
         """Fetch spans into the cache when there is time, as far as they would fit."""

@@ -2,9 +2,13 @@
 
 A read is over when all its parts are in, or when it is stopped and no thread is `touching` its
 buffers. `LOCK` guards its fields.
+
+The caller's thread may be interrupted at any call, so what it owes is noted with its id, and not
+as a count that it has to take back.
 """
 
 from collections.abc import Callable, Iterable
+from threading import get_ident
 from typing import Protocol
 
 from cistern_cache._crc import Piece, extend
@@ -22,7 +26,17 @@ class _Supplier(Protocol):
 
 
 class Read:
-    __slots__ = ("error", "on_done", "own", "pending", "pieces", "suppliers", "touching")
+    __slots__ = (
+        "ender",
+        "error",
+        "on_done",
+        "own",
+        "pending",
+        "pieces",
+        "starter",
+        "suppliers",
+        "touching",
+    )
 
     def __init__(self, on_done: Callable[["Read"], None]) -> None:
         self.on_done: Callable[[Read], None] | None = on_done
@@ -34,18 +48,25 @@ class Read:
         self.suppliers: list[_Supplier] = []
         self.pending = 1
         self.touching = 0
+        self.starter = 0
+        """The thread that copies the hits. It counts as touching until it next leaves."""
+        self.ender = 0
+        """The thread that took it on to call `on_done`."""
 
     def stop(self, error: BaseException) -> None:
         """End the read with an error, as soon as nothing is writing to its buffers."""
         self.leave(error, 0, 0)
 
     def finish(self) -> None:
-        """End a read that needs no fetcher."""
+        """Say that all its parts have been asked for, if it has any."""
         self.leave(None, 1, 0)
 
     def leave(self, error: BaseException | None, parts: int = 1, touching: int = 1) -> None:
         """Stop touching the buffers, having delivered a part or failed to."""
+        thread = get_ident()
         with LOCK:
+            if self.starter == thread:
+                self.starter = 0
             self.touching -= touching
             self.pending -= parts
             if error is not None and self.error is None and self.on_done is not None:
@@ -53,8 +74,9 @@ class Read:
                 for supplier in self.suppliers:
                     supplier.withdraw(self)
             on_done = None
-            if not self.touching and (self.error is not None or not self.pending):
-                on_done, self.on_done, self.suppliers = self.on_done, None, []
+            over = self.error is not None or not self.pending
+            if over and self.on_done is not None and not (self.touching or self.starter):
+                on_done, self.on_done, self.suppliers, self.ender = self.on_done, None, [], thread
         if on_done is not None:
             on_done(self)
 

@@ -32,6 +32,14 @@ class _Lock:
 
     __exit__ = _mutex.__exit__
 
+    def refuse_reentry(self) -> None:
+        """Call before waiting for workers, who could never get the lock from this thread."""
+        if _mutex._is_owned():
+            raise RuntimeError(
+                "reentrant call: a signal handler or finalizer interrupted the cache and then"
+                " used it; set a flag there, and do the work afterwards"
+            )
+
     def reset_in_child(self) -> bool:
         """Free the lock after a fork, and return whether it was free already."""
         was_free: bool = _mutex.acquire(False)

@@ -11,6 +11,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Sequence
+from threading import get_ident
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from cistern_cache._cache import BlockCache
@@ -46,6 +47,7 @@ class Transfer(Generic[Result]):
     _hint = False
 
     def __init__(self, reader: "Reader", manner: Manner, checksum: Checksum | None) -> None:
+        LOCK.refuse_reentry()
         self._reader = reader
         self._manner = manner
         self._checksum = checksum
@@ -82,7 +84,7 @@ class Transfer(Generic[Result]):
             began = time.monotonic()
             try:
                 while not self._gate.wait():
-                    pass
+                    self._end_if_interrupted()
             except BaseException:
                 self.cancel()
                 raise
@@ -141,7 +143,12 @@ class Transfer(Generic[Result]):
     def _cancel(self) -> None:
         self.stop()
         while not (self.done() or self._gate.wait()):
-            pass
+            self._end_if_interrupted()
+
+    def _end_if_interrupted(self) -> None:
+        """If a signal broke off this very thread's ending of it, nobody else will end it."""
+        if self._read.ender == get_ident() and not self._gate.is_open:
+            self._finish(self._read.error or self._cancellation())
 
     def _cancellation(self) -> OSError:
         return exception_for(Code.CANCELLED, "the read was cancelled", self._reader.url)

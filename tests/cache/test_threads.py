@@ -1,5 +1,7 @@
 import gc
+import itertools
 import random
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -152,6 +154,51 @@ def test_an_interrupt_while_planning_leaves_nothing_for_others_to_wait_on(
         with pytest.raises(KeyboardInterrupt):
             reader.read_bytes()
     assert reader.read_bytes() == b"data"
+
+
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, TimeoutError])
+def test_an_interrupt_at_any_call_ends_the_read_and_spoils_no_later_one(make_backend, interruption):
+    backend = make_backend(block_bytes=4)
+    backend.put("a", b"12345678")
+    reader = backend.pinned()
+    assert reader.read_bytes(0, 4) + reader.read_bytes(4, 8) == b"12345678"
+
+    def interrupt_each_call_in_turn():
+        for turn in itertools.count():
+            calls = itertools.count()
+
+            def interrupt(frame, event, argument, calls=calls, turn=turn):
+                named = frame.f_code.co_name in ("leave", "deliver", "_on_read", "_finish", "open")
+                if named and next(calls) == turn:
+                    raise interruption
+
+            sys.settrace(interrupt)
+            try:
+                reader.read_bytes(1, 7)
+            except (KeyboardInterrupt, OSError):
+                assert reader.read_bytes(1, 7) == b"234567"
+            else:
+                return turns.append(turn)
+            finally:
+                sys.settrace(None)
+
+    turns = []
+    thread = threading.Thread(target=interrupt_each_call_in_turn, daemon=True)
+    thread.start()
+    thread.join(60)
+    assert turns
+    assert turns[0] >= 5
+
+
+def test_a_signal_handler_that_interrupts_the_cache_and_uses_it_fails_rather_than_hangs(
+    make_backend,
+):
+    backend = make_backend()
+    backend.put("a", b"data")
+    for call in (backend.open().read_bytes, lambda: backend.cache.stat("a")):
+        with LOCK, pytest.raises(RuntimeError, match="reentrant"):
+            call()
+    assert backend.open().read_bytes() == b"data"
 
 
 def test_a_collection_under_the_lock_can_cancel_a_transfer(make_backend):
