@@ -1,6 +1,6 @@
-"""Sum a column of Parquet files by key, with Ray Data.
+"""Copy the rows of Parquet files whose column reaches a value, with Ray Data.
 
-    python examples/ray_data.py gs://my-bucket/sales gs://my-bucket/totals shop amount
+    python examples/ray_data.py gs://my-bucket/sales gs://my-bucket/large amount 1000
 
 Ray takes any fsspec filesystem and pickles it for its workers, each of which gets its own cache.
 """
@@ -8,22 +8,22 @@ Ray takes any fsspec filesystem and pickles it for its workers, each of which ge
 import argparse
 
 import ray
+from ray.data.expressions import col
 
 import cisternfs
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for name in ("source", "target", "key", "column"):
+    for name in ("source", "target", "column"):
         parser.add_argument(name)
+    parser.add_argument("least", type=float)
     args = parser.parse_args()
 
     ray.init(include_dashboard=False)  # Joins the cluster in RAY_ADDRESS, or starts a local one.
     fs = cisternfs.CisternFileSystem()
-    table = ray.data.read_parquet(args.source, filesystem=fs).select_columns(
-        [args.key, args.column]
-    )
-    table.groupby(args.key).sum(args.column).write_parquet(args.target, filesystem=fs)
+    table = ray.data.read_parquet(args.source, filesystem=fs)
+    table.filter(expr=col(args.column) >= args.least).write_parquet(args.target, filesystem=fs)
 
 
 if __name__ == "__main__":

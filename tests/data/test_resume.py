@@ -173,6 +173,16 @@ def test_another_number_of_workers_is_refused(bucket, before, after, error, mess
         list(loader)
 
 
+def test_arrays_with_another_number_of_workers_are_refused_too(bucket):
+    dataset = ArrayDataset(bucket.put("a.bin", bytes(40)), dtype="uint8")
+    with stack(dataset, 2, sampler=dataset.sampler()) as first:
+        next(iter(first))
+    loader = stack(dataset, 1, sampler=dataset.sampler())
+    loader.load_state_dict(first.state_dict())
+    with pytest.raises(AssertionError):
+        list(loader)
+
+
 def test_between_epochs_any_world_size_can_follow(bucket):
     url = bucket.shards([9, 9])
     first = ShardDataset(url, shuffle=True, rank=0, world_size=2)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from cisternfs import DataLossError
-from cisternfs.data import ShardDataset
+from cisternfs.data import ArrayDataset, ShardDataset
 from cisternfs.data._index import Count
 from cisternfs.data._plans import Lane, Plan
 
@@ -193,6 +193,8 @@ def test_an_index_is_checked_against_the_shards(bucket, tmp_path):
     saved_by_an_editor = "\ufeff" + json.dumps(json.loads(text), indent=1).replace("\n", "\r\n")
     index.write_bytes(saved_by_an_editor.encode())
     assert len(ShardDataset(bucket.url("train/001.tar"), index=index)) == 3
+    short_epochs = ShardDataset(url, index=index, samples_per_epoch=3)
+    assert [numbers(short_epochs) for _ in range(3)] == [[0, 1, 2], [3, 4, 0], [1, 2, 3]]
     for number, (damaged, message) in enumerate(
         [
             (text[:-9], "damaged"),
@@ -231,7 +233,7 @@ def test_accelerate_and_trainer_never_split_twice(bucket, on_ranks, tmp_path):
     from accelerate import Accelerator, DataLoaderConfiguration
     from transformers import Trainer, TrainingArguments
 
-    url = bucket.shards([10, 5, 1])
+    url, array = bucket.shards([10, 5, 1]), bucket.put("rows.bin", bytes(range(16)))
 
     class Model(torch.nn.Linear):
         def forward(self, x):
@@ -275,7 +277,11 @@ def test_accelerate_and_trainer_never_split_twice(bucket, on_ranks, tmp_path):
         for use in uses:
             with pytest.raises(ValueError, match=r"would split it again.*world_size=1"):
                 use(dataset())
-        return [use(dataset(world_size=1)) for use in uses]
+        rows, accelerator = ArrayDataset(array, dtype="uint8"), Accelerator(cpu=True)
+        with pytest.raises(ValueError, match="would split it again"):
+            list(accelerator.prepare(DataLoader(rows, 2, sampler=rows.sampler())))
+        whole = accelerator.prepare(DataLoader(rows, 2, sampler=rows.sampler(world_size=1)))
+        return [torch.cat(list(whole)).tolist(), *(use(dataset(world_size=1)) for use in uses)]
 
     for first, second in zip(*on_ranks(2, main), strict=True):
         assert sorted(first + second) == list(range(16))
