@@ -98,6 +98,10 @@ def _doomed(place: "Place", recursive: bool, failures: Failures) -> list[FileInf
     if place.has_real_directories:
         # What lies in a matched directory goes with it, or stays if that is only a link.
         folders = {info.path for info in infos if info.is_directory}
+        if place.fs.local_file and "**" in place.path:  # As in a shell, it crosses no link.
+            depth = place.path.partition("**")[0].count("/")
+            crossed = {path for info in infos for path in ancestors(info.path)}
+            folders.update(p for p in crossed if p.count("/") >= depth and os.path.islink(p))
         infos = [info for info in infos if folders.isdisjoint(ancestors(info.path))]
     allowed = []
     for info in infos:

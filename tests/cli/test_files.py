@@ -194,6 +194,8 @@ def test_rm_follows_no_link(run, url):
     Path("precious/file").write_bytes(b"kept")
     os.symlink("../precious", "junk/link")
     run("rm", "-r", ".", "junk/..", code=1)
+    Path("junk/file").touch()
+    run("rm", "junk/**/file")
     run("rm", "-r", url)
     assert not os.path.lexists("junk/link")
     assert tree("precious") == {"file": b"kept"}
