@@ -116,7 +116,8 @@ def _curves(advice: Advice, capacities: list[int]) -> str:
     }
     return (
         '<p class="small">Bytes read that miss RAM, by capacity, '
-        f"with {size(block)} blocks and no read-ahead.</p>{_charts.curves(capacities, misses, marks)}"
+        f"with {size(block)} blocks and no read-ahead.</p>"
+        + _charts.curves(capacities, misses, marks)
     )
 
 
