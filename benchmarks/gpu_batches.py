@@ -1,6 +1,6 @@
 """Feeding batches to a GPU: `python -m benchmarks.gpu_batches [--step-ms MS ...]`.
 
-A `DataLoader` serves batches of images that are ready in shared memory, so that only the way to the
+A `DataLoader` serves batches of images that are ready in host memory, so that only the way to the
 GPU differs. Each step queues matrix products and then reads a result, as a loop that logs its loss
 does. The limit is the same step on batches that are on the GPU already. The contenders take turns
 in one process, and every batch's sum is compared with the source's.
@@ -24,8 +24,6 @@ class Batches:
     def __init__(self, size: int, count: int) -> None:
         shape = (size, 3, 224, 224)
         self.images = [torch.randint(256, shape, dtype=torch.uint8) for _ in range(_DISTINCT)]
-        for images in self.images:
-            images.share_memory_()  # Or the workers' page faults would bound every contender.
         self.sums = [int(images.view(torch.int64).sum()) for images in self.images]
         self.count = count
 
