@@ -25,8 +25,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import IO, Any, NoReturn
 
-from cistern_cache import outside_collection
-from cisternfs._collector import is_collecting, wait_for_collection
+from cistern_cache import is_collecting, outside_collection, wait_for_collection
 from cisternfs._engine import Engine
 from filesystem_api import Code, WriteOptions, exception_for
 

@@ -7,7 +7,7 @@ from cistern_cache._plugin import cached_filesystem
 from cistern_cache._policy import POLICIES
 from cistern_cache._reader import Reader
 from cistern_cache._settings import CacheSettings
-from cistern_cache._sync import outside_collection
+from cistern_cache._sync import is_collecting, outside_collection, wait_for_collection
 from cistern_cache._transfer import Transfer
 
 __all__ = [
@@ -20,5 +20,7 @@ __all__ = [
     "announce_change",
     "cached_filesystem",
     "crc32c",
+    "is_collecting",
     "outside_collection",
+    "wait_for_collection",
 ]

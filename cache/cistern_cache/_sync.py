@@ -49,17 +49,23 @@ class _Lock:
 
 LOCK = _Lock()
 
-_collector: int | None = None
+# The collector calls these with a phase and a new dict. None is Python code, in which a pending
+# Ctrl-C would be raised, only for the collector to swallow it.
+_phases: dict[str, Any] = {"start": None, "stop": None}  # The latest comes last.
+_phases_here = threading.local()
+gc.callbacks += [_phases.pop, _phases.__setitem__, _phases_here.__setattr__]
 
 
-def _note_collection(
-    phase: str, info: object, ident: Callable[[], int] = threading.get_ident
-) -> None:
-    global _collector
-    _collector = ident() if phase == "start" else None
+def is_collecting() -> bool:
+    """Whether the caller was reached from a collection, which may have interrupted any code."""
+    phase, collection = _phases.copy().popitem()
+    return phase == "start" and collection is getattr(_phases_here, "start", None)
 
 
-gc.callbacks.append(_note_collection)
+def wait_for_collection() -> None:
+    """Return once no other thread is collecting."""
+    while _phases.copy().popitem()[0] == "start" and not is_collecting():
+        time.sleep(0.001)
 
 
 def outside_collection(action: Callable[[], object]) -> None:
@@ -68,7 +74,7 @@ def outside_collection(action: Callable[[], object]) -> None:
     A collection can start at any allocation, so its finalizers may find this very thread holding
     a lock that `action` needs, or in the middle of the request that it would wait for.
     """
-    if _collector == threading.get_ident():
+    if is_collecting():
         threading.Thread(target=action, name="cisternfs-finalizer", daemon=False).start()
     else:
         action()

@@ -1,6 +1,7 @@
 import gc
 import itertools
 import random
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -178,7 +179,8 @@ def test_an_interrupt_at_any_call_ends_the_read_and_spoils_no_later_one(make_bac
             except (KeyboardInterrupt, OSError):
                 assert reader.read_bytes(1, 7) == b"234567"
             else:
-                return turns.append(turn)
+                turns.append(turn)
+                return
             finally:
                 sys.settrace(None)
 
@@ -199,6 +201,25 @@ def test_a_signal_handler_that_interrupts_the_cache_and_uses_it_fails_rather_tha
         with LOCK, pytest.raises(RuntimeError, match="reentrant"):
             call()
     assert backend.open().read_bytes() == b"data"
+
+
+def test_a_ctrl_c_during_a_collection_is_not_swallowed():
+    program = """
+import _thread, gc, signal
+from cisternfs import CisternFileSystem
+signal.signal(signal.SIGINT, signal.default_int_handler)
+class Garbage:
+    __del__ = _thread.interrupt_main
+garbage = Garbage()
+garbage.cycle = garbage
+del garbage
+try:
+    gc.collect()
+    print("swallowed")
+except KeyboardInterrupt:
+    print("raised")
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "raised\n"
 
 
 def test_a_collection_under_the_lock_can_cancel_a_transfer(make_backend):
