@@ -63,7 +63,7 @@ def stat(
 ) -> None:
     """Show all that the store knows of files or folders."""
     access, failures = Access(token, endpoint_url, option), Failures()
-    records = []
+    records: list[dict[str, Any]] = []
     for url in urls:
         with failures.tolerated():
             place = access.place(url)

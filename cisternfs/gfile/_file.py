@@ -36,6 +36,16 @@ class GFile:
         self._reset()
         self.closed = False
 
+    def _reset(self) -> None:
+        self.closed = True
+        self._reader: ReadableFile | None = None
+        self._writer: FileWriter | None = None  # Never both: a write makes the reader stale.
+        self._position = 0  # Of the next reader.
+        self._published = False
+        self._failure: BaseException | None = None
+        self._check_unchanged = False
+        self._copied: FileInfo | None = None
+
     @property
     def name(self) -> AnyPath:
         return self._name
@@ -158,16 +168,6 @@ class GFile:
 
     def __repr__(self) -> str:
         return f"GFile({self._name!r}, {self._mode!r})"
-
-    def _reset(self) -> None:
-        self.closed = True
-        self._reader: ReadableFile | None = None
-        self._writer: FileWriter | None = None  # Never both: a write makes the reader stale.
-        self._position = 0  # Of the next reader.
-        self._published = False
-        self._failure: BaseException | None = None
-        self._check_unchanged = False
-        self._copied: FileInfo | None = None
 
     def _reading(self) -> ReadableFile:
         if self._reader is None:
