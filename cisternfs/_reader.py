@@ -162,3 +162,5 @@ class FileReader(io.BufferedIOBase):
             if added_to is None:
                 self._checksum.add(self._checked, memoryview(data)[self._checked - start :])
             self._checked = end
+            if end < self._buffer_start + len(self._buffer):
+                self._buffer = b""  # Reading on from it would leave its bytes out of the checksum.

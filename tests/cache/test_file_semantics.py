@@ -75,6 +75,8 @@ def test_ranges_behave_as_slices(make_backend, slices, block, capacity, gap):
         lambda file: file.read(),
         lambda file: (file.read(4), file.read()),
         lambda file: (file.read(4), file.seek(0), file.read()),
+        lambda file: (file.read(4), file.seek(0), file.read(2048), list(file)),
+        lambda file: (file.peek(), file.readinto(bytearray(2048)), list(file)),
         lambda file: [file.read(50_000) for _ in range(100)],
         lambda file: [file.readinto(bytearray(2 << 20)) for _ in range(3)],
         lambda file: list(file),
