@@ -123,8 +123,8 @@ class ReadAhead:
             return 64 * covered  # Who reads this far from the very start mostly reads it all.
         # Two neighbouring reads, such as two Parquet columns, are not a stream yet.
         wanted = covered * min(cursor.reads - 2, 1 + covered // (512 * KIB), 16)
-        if self._block_bytes == 1 and cursor.reads > 2:
-            return max(wanted, _LEAST_PIECE_BYTES)  # With no blocks, tiny reads are a request each.
+        if self._block_bytes < 4 * KIB and cursor.reads > 2:
+            return max(wanted, _LEAST_PIECE_BYTES)  # Or tiny reads would be a request each.
         return wanted
 
     def _make_room(self, length: int, share: int) -> None:

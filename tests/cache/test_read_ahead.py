@@ -82,3 +82,11 @@ def test_a_failed_read_ahead_is_fetched_again_when_it_is_needed(make_backend):
     backend.before_read = fail_once
     stream(backend, reader, 0, 4 * MIB)
     assert failures
+
+
+@pytest.mark.parametrize("block", [0, 16])
+def test_tiny_reads_in_a_row_share_requests_even_without_real_blocks(make_backend, block):
+    backend = make_backend(block_bytes=block)
+    backend.put("a", DATA[:MIB])
+    stream(backend, backend.pinned(), 0, 800, 16)
+    assert len(backend.spans()) <= 5
