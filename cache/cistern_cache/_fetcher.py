@@ -200,7 +200,9 @@ class Fetcher:
         read.own = not (shared and read.suppliers)
         for fetch in fresh.values():
             fetch.optional = not fetch.readers  # The far end of a very large block.
-            if fetch.optional:
+            if fetch.optional and not keep:  # It is all gap.
+                self.planner.store.drop(fetch.extent)
+            elif fetch.optional:
                 self.workers.speculative.append(fetch)
             else:
                 self.workers.demand(fetch)

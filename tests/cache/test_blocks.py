@@ -150,3 +150,11 @@ def test_prefetched_ranges_are_hits_and_no_more_is_fetched_than_fits(make_backen
     assert reader.read_bytes(MIB, MIB + 10) == data[MIB:][:10]
     assert reader.read_bytes(9 * MIB, 9 * MIB + 10) == data[9 * MIB :][:10]
     assert backend.spans() == []
+
+
+def test_a_piece_that_is_all_gap_is_not_fetched_to_be_thrown_away(make_backend):
+    backend = make_backend(max_bytes=0)
+    data = backend.put("a", noise(16 * MIB))
+    transfer = backend.pinned().start_slices([(0, 10), (-10, None)], max_gap=1 << 30)
+    assert transfer.wait() == [data[:10], data[-10:]]
+    assert len(backend.spans()) == 2
