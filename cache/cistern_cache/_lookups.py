@@ -209,6 +209,7 @@ class Lookups:
         if read.error is not None:
             return
         fetcher = self.fetcher
+        hint = wanted is not None and wanted[2].hint
         other = self.running.get((path, version))
         if (
             other is not None
@@ -218,6 +219,9 @@ class Lookups:
         ):
             read.own = False
             self._join(other, read, found)
+            if other.wanted[1].hint and not (hint or other.taken):
+                fetcher.workers.demanded.append(other)
+                fetcher.workers.dispatch()
             return
         lookup = _Lookup(self, path, version)
         self._join(lookup, read, found)
@@ -228,7 +232,7 @@ class Lookups:
             lookup.probe = start, end = fetcher.planner.probe(*wanted)
             lookup.wanted = wanted[1:]
             lookup.buffer_bytes = min(end - start, _PROBE_COST_BYTES)
-            fetcher.workers.demanded.append(lookup)
+            (fetcher.workers.speculative if hint else fetcher.workers.demanded).append(lookup)
         fetcher.workers.dispatch()
         self.running[path, version] = lookup
 

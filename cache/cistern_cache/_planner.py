@@ -39,6 +39,8 @@ class Manner(NamedTuple):
     """Spans at most this far apart may share a request."""
     sequential: bool = False
     """It may be one of a series, so read ahead if it turns out to be."""
+    hint: bool = False
+    """Nobody waits for it."""
 
 
 class Part(NamedTuple):
@@ -146,7 +148,9 @@ class Planner:
     def probe(self, start: int, end: int | None, manner: Manner) -> Span:
         """Return what to ask for first, to read from `start` in an object of unknown size."""
         block = self.settings.block_bytes
-        if end is not None and end - start > _PROBE_BYTES:
+        if manner.hint:  # Many may be in flight, and no budget knows their sizes yet.
+            end = min(end or start + _SHORT_PROBE_BYTES, start + _SHORT_PROBE_BYTES)
+        elif end is not None and end - start > _PROBE_BYTES:
             end = start + _SHORT_PROBE_BYTES
         if self.settings.keeps_blocks and not manner.exact and block <= _PROBE_BYTES:
             start -= start % block

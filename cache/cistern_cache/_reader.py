@@ -116,7 +116,7 @@ class Reader:
     def prefetch(self, slices: Iterable[Slice]) -> None:
         """Have slices fetched into the cache when connections are free. Failures are dropped."""
         if self.cache.settings.keeps_blocks:
-            Hint(self, list(slices), Manner(bulk=False), None)
+            Hint(self, list(slices), Manner(bulk=False, hint=True), None)
 
     def checksum(self) -> Checksum:
         """Return a way to check a file that is read whole, but in several calls."""

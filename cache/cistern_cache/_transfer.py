@@ -44,8 +44,6 @@ os.register_at_fork(after_in_child=_note_fork)
 class Transfer(Generic[Result]):
     """Starts when it is made. In a forked child, an unfinished one starts again when waited for."""
 
-    _hint = False
-
     def __init__(self, reader: "Reader", manner: Manner, checksum: Checksum | None) -> None:
         LOCK.refuse_reentry()
         self._reader = reader
@@ -62,7 +60,7 @@ class Transfer(Generic[Result]):
         self._served_by = "network"
         self._call = None
         if (trace := reader.cache.trace) is not None:
-            self._call = Call(trace, reader.cache.clock(), self._wanted(), manner, self._hint)
+            self._call = Call(trace, reader.cache.clock(), self._wanted(), manner)
         try:
             self._look_up(self._read)
         except BaseException:

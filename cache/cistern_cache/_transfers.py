@@ -133,8 +133,6 @@ class Slices(_IntoRanges[list[bytes]]):
 
 
 class Hint(Transfer[None]):
-    _hint = True
-
     def __init__(
         self, reader: "Reader", slices: Sequence[Slice], manner: Manner, checksum: Checksum | None
     ) -> None:

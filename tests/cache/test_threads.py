@@ -271,3 +271,23 @@ def test_threads_that_read_cancel_and_overwrite_never_see_a_mixture(make_backend
     overwriting = threading.Lock()
     with ThreadPoolExecutor(6) as pool:
         assert sum(pool.map(work, range(6))) > 300
+
+
+def test_reads_do_not_queue_behind_prefetches_of_unknown_files(make_backend):
+    backend = make_backend(max_connections=4)
+    for path in map(str, range(20)):
+        backend.put(path, bytes(MIB))
+    release = threading.Event()
+    backend.before_read = lambda path, offset, file: path in ("18", "19") or release.wait(20)
+    for path in map(str, range(19)):
+        backend.open(path).prefetch([(None, None)])
+    try:
+        assert backend.open("18").read_bytes() == backend.open("19").read_bytes() == bytes(MIB)
+        others = [length for path, _, length in backend.reads if path not in ("18", "19")]
+        assert len(others) <= 3
+        assert sum(others) < 2 * MIB
+    finally:
+        release.set()
+    backend.spans()
+    assert backend.open("7").read_bytes() == bytes(MIB)
+    assert backend.spans() == []

@@ -126,7 +126,8 @@ class _Workers(Workers):
 @functools.lru_cache(256)
 def _manner(flags: int, max_gap: int) -> Manner:
     bulk = bool(flags & fmt.BULK) if flags & (fmt.BULK | fmt.NOT_BULK) else None
-    return Manner(bool(flags & fmt.EXACT), bulk, max_gap, bool(flags & fmt.SEQUENTIAL))
+    sequential, hint = bool(flags & fmt.SEQUENTIAL), bool(flags & fmt.HINT)
+    return Manner(bool(flags & fmt.EXACT), bulk, max_gap, sequential, hint)
 
 
 class _Player:

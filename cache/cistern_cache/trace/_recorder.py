@@ -38,16 +38,14 @@ class Call:
         began: float,
         slices: Sequence[tuple[int | None, int | None]] = (),
         manner: "Manner | None" = None,
-        hint: bool = False,
     ) -> None:
         self.began = began
         """By the cache's clock, to tell whether the snapshot is this call's own."""
         self.slices = slices
-        self.flags = fmt.HINT * hint
-        self.max_gap = 0
+        self.flags = self.max_gap = 0
         if manner is not None:
             self.flags |= fmt.SEQUENTIAL * manner.sequential | fmt.EXACT * manner.exact
-            self.flags |= _BULK_FLAGS[manner.bulk]
+            self.flags |= _BULK_FLAGS[manner.bulk] | fmt.HINT * manner.hint
             self.max_gap = int(min(manner.max_gap, 1 << 62))
         self.snapshot: Snapshot | None = None
         """What it reads, once that is known."""
