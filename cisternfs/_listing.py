@@ -18,12 +18,17 @@ def join(directory: str, name: str) -> str:
     return directory + name if directory in ("", "/") else f"{directory}/{name}"
 
 
+def unambiguous(directory: str) -> str:
+    """The object `d//x` lies in a directory with the path `d/`, which a plugin would take for `d`."""
+    return directory + "/" if directory.endswith("/") and directory != "/" else directory
+
+
 def entries(
     files: Filesystem, directory: str, options: ListOptions, details: bool = True
 ) -> list[FileInfo]:
     """List a directory, or return nothing if there is none. Details take 2 kB for each entry."""
     try:
-        listed = files.list(directory, options)
+        listed = files.list(unambiguous(directory), options)
         return list(listed) if details else [info._replace(details=None) for info in listed]
     except (FileNotFoundError, NotADirectoryError):
         return []

@@ -90,11 +90,15 @@ class BaseFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if refresh:
             self._engine.cache.forget(path)
         files = self._engine.files
+        head, slash, prefix = prefix.rpartition("/")
+        if slash:
+            path = _listing.join(_directory(path), head + slash)
         try:
             options = ListOptions(False, prefix, versions)
-            found = [] if version else list(files.list(_directory(path), options))
+            directory = _listing.unambiguous(_directory(path))
+            found = [] if version else list(files.list(directory, options))
         except (FileNotFoundError, NotADirectoryError):
-            found = [files.stat(path)]
+            found = [] if slash else [files.stat(path)]
         if version:
             found = [self._stat(path, version)]
         found.sort(key=lambda info: (info.path, info.is_directory))
@@ -142,7 +146,8 @@ class BaseFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return [info.path for info in found]
 
     def walk(self, path: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().walk(_directory(self._strip_protocol(path)), *args, **kwargs)
+        top = _listing.unambiguous(_directory(self._strip_protocol(path)))
+        return super().walk(top, *args, **kwargs)
 
     def du(
         self,

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from cisternfs import _listing
 from cisternfs._fsspec import _selection
 from cisternfs._fsspec._base import Info
 from cisternfs._fsspec._promised import Promised, promised_in
@@ -108,7 +109,8 @@ class NamespaceFileSystem(ReadingFileSystem):
                     found = [entry for entry in found if entry.path != name.partition("/")[0]]
                 entries += found
             else:
-                entries.append(Entry(*self._locate(name, {}), is_directory=name.endswith("/")))
+                name, version = self._locate(name, {})
+                entries.append(Entry(name.removesuffix("/"), version, None, name.endswith("/")))
         outcomes = self._delete(entries, whole)
         outcomes += [None for entry in entries if self._promised.remove(entry.path)]
         failures = [outcome for outcome in outcomes if outcome is not None]
@@ -185,7 +187,8 @@ class NamespaceFileSystem(ReadingFileSystem):
         doubts = crew.map(lambda path: _attempt(files.stat, path + "/"), suspects)
         directories += itertools.compress(suspects, (doubt is None for doubt in doubts))
         outcomes += filter(None, doubts if whole else ())
-        directories = [path.rstrip("/") for path in directories]
+        if has_real_directories(self):
+            directories = [path.rstrip("/") for path in directories]
         if whole:
             trees = [path + "/" for path in _selection.outermost(directories)]
             return outcomes + crew.map(functools.partial(_attempt, files.delete_recursively), trees)
@@ -195,7 +198,7 @@ class NamespaceFileSystem(ReadingFileSystem):
         """Delete those that are empty, deepest first."""
         levels: dict[int, list[str]] = {}
         for path in set(directories):
-            levels.setdefault(path.count("/"), []).append(path)
+            levels.setdefault(path.count("/"), []).append(_listing.unambiguous(path))
         delete = functools.partial(_attempt, self._engine.files.delete_dir)
         return [
             outcome

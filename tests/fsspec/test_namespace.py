@@ -274,3 +274,38 @@ def test_local_trees_move_and_go_without_following_links(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "kept")
     fs.rm(f"{root}/l*", recursive=True)
     assert fs.find(root) == [f"{root}/kept/x"]
+
+
+@pytest.mark.parametrize(
+    ("path", "recursive", "left"),
+    [
+        ("//", True, ["d//x", "d/a"]),
+        ("//**", True, ["d//x", "d/a"]),
+        ("/d//", True, ["/lead", "d/a"]),
+        ("/d//**", True, ["/lead", "d/a"]),
+        ("/**", False, []),
+        ("/**", True, []),
+    ],
+)
+def test_a_directory_with_an_empty_name_goes_without_its_parent(
+    fs, b, seed, names, path, recursive, left
+):
+    seed("/lead", "d//x", "d/a")
+    fs.rm(b + path, recursive=recursive)
+    assert names() == left
+    assert fs.exists(b)
+
+
+def test_a_doubled_slash_means_the_same_to_every_method(fs, gcs_emulator, b, seed, make_bucket):
+    seed("d//x", "d/a")
+    inner = [f"{b}/d//x"]
+    assert fs.ls(f"{b}/d//") == fs.find(f"{b}/d//") == fs.glob(f"{b}/d//x*") == inner
+    fs.cp(f"{b}/d//", other := make_bucket(), recursive=True)
+    assert gcs_emulator.names(other) == ["x"]
+
+
+def test_a_prefix_may_reach_into_a_directory(fs, b, seed):
+    seed("d/e/ab", "d/e/b", "d/ea")
+    assert fs.ls(f"{b}/d", prefix="e/a") == [f"{b}/d/e/ab"]
+    assert fs.ls(b, prefix="d/e/") == [f"{b}/d/e/ab", f"{b}/d/e/b"]
+    assert fs.ls(b, prefix="none/") == []
