@@ -28,13 +28,15 @@ class GcsSignaturesFileSystem(AsyncMethodsFileSystem):
         found = super().find(path, maxdepth, withdirs, detail, prefix, versions, **kwargs)
         if not found:
             self._require_bucket(path)
-        return found
+        return self._without_bucket(found, path) if withdirs else found
 
     def glob(self, path: Any, maxdepth: int | None = None, **kwargs: Any) -> Any:
         found = super().glob(path, maxdepth, **kwargs)
-        if not found and has_magic(self._strip_protocol(path)):
+        if not has_magic(self._strip_protocol(path)):
+            return found
+        if not found:
             self._require_bucket(path)
-        return found
+        return self._without_bucket(found, path)
 
     def ls(
         self,
@@ -129,6 +131,12 @@ class GcsSignaturesFileSystem(AsyncMethodsFileSystem):
             return self._glance(bucket, None) is not None
         except PermissionError:  # It is there, for someone who may only create objects in it.
             return True
+
+    def _without_bucket(self, found: Any, path: Any) -> Any:
+        """Programs give such a list to `rm` to empty a bucket, and expect the bucket to stay."""
+        bucket = self._strip_protocol(path).partition("/")[0]
+        names = [name for name in found if name.removesuffix("/") != bucket]
+        return {name: found[name] for name in names} if isinstance(found, dict) else names
 
     def _require_bucket(self, path: Any) -> None:
         """A misspelt bucket must not pass for an empty one."""

@@ -309,3 +309,12 @@ def test_a_prefix_may_reach_into_a_directory(fs, b, seed):
     assert fs.ls(f"{b}/d", prefix="e/a") == [f"{b}/d/e/ab"]
     assert fs.ls(b, prefix="d/e/") == [f"{b}/d/e/ab", f"{b}/d/e/b"]
     assert fs.ls(b, prefix="none/") == []
+
+
+@pytest.mark.parametrize("detail", [False, True])
+def test_deleting_all_that_is_listed_leaves_the_bucket(fs, b, seed, names, detail):
+    for listing, path in [(fs.glob, f"{b}/**"), (fs.find, b)]:
+        seed("/lead", "d/a")
+        fs.rm(list(listing(path, withdirs=True, detail=detail)), recursive=True)
+        assert names() == []
+        assert fs.exists(b)
