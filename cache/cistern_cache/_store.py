@@ -21,8 +21,9 @@ Key = tuple[str, Hashable]
 Span = tuple[int, int]
 """A start offset, and the offset after the last byte."""
 
-# Indexing an extent takes memory too, so a tiny one is charged as if it were this large.
-_LEAST_CHARGE_BYTES = 1024
+# Indexing an extent takes about this much memory, which counts when the extent is small.
+_INDEX_BYTES = 1024
+_SMALL_BYTES = 32 * _INDEX_BYTES
 
 
 class Extent:
@@ -68,7 +69,7 @@ class Store:
     def __init__(self, settings: CacheSettings, counters: Counters) -> None:
         self.used_bytes = 0
         self.max_bytes = settings.max_bytes
-        self._least_charge = min(_LEAST_CHARGE_BYTES, settings.block_bytes)
+        self._small_bytes = min(_SMALL_BYTES, settings.block_bytes)
         self._counters = counters
         self._policy: Lru[Extent] | Scan[Extent] = policy_named(settings.policy)
         # Each version's extents in order, beside their starts for bisecting.
@@ -136,7 +137,8 @@ class Store:
         if not extent.keep:
             self.drop(extent)
             return
-        extent.charge = max(extent.end - extent.start, self._least_charge)
+        length = extent.end - extent.start
+        extent.charge = max(length, min(length + _INDEX_BYTES, self._small_bytes))
         self.used_bytes += extent.charge
         self._policy.admit(extent, self.max_bytes, extent.expected)
         self.trim()

@@ -1,4 +1,6 @@
+import gc
 import random
+import tracemalloc
 
 import pytest
 
@@ -158,3 +160,20 @@ def test_a_piece_that_is_all_gap_is_not_fetched_to_be_thrown_away(make_backend):
     transfer = backend.pinned().start_slices([(0, 10), (-10, None)], max_gap=1 << 30)
     assert transfer.wait() == [data[:10], data[-10:]]
     assert len(backend.spans()) == 2
+
+
+def test_many_small_files_take_no_more_memory_than_the_capacity(make_backend):
+    backend = make_backend(max_bytes=MIB // 2, stat_max_age_seconds=0, max_connections=1)
+    paths = [f"bucket/dataset/train/{index:08}.json" for index in range(600)]
+    for path in paths:
+        backend.put(path, noise(1000))
+    tracemalloc.start()
+    try:
+        for path in paths:
+            backend.open(path).read_bytes()
+            backend.reads.clear()
+        gc.collect()
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert 0.25 * MIB < held < 0.65 * MIB
