@@ -96,10 +96,13 @@ class Metadata:
         if not question.outdated:
             listings[question.path, options] = (question.asked_at, all_)
             listings.move_to_end((question.path, options))
+        entries = sum(len(listed) for _, listed in listings.values())
         while listings and (
-            len(listings) > _MAX_LISTINGS or not self.is_fresh(next(iter(listings.values()))[0])
+            len(listings) > _MAX_LISTINGS
+            or entries > self._max_entries
+            or not self.is_fresh(next(iter(listings.values()))[0])
         ):
-            listings.popitem(last=False)
+            entries -= len(listings.popitem(last=False)[1][1])
 
     def forget_version(self, key: Key) -> None:
         """The store has said that a version is gone."""

@@ -116,6 +116,15 @@ def test_listings_follow_every_page(fs, gcs_emulator, gcs_bucket):
     assert fs.glob(f"{gcs_bucket}/d/*/000?.bin") == [path for path in paths if "/000" in path]
 
 
+def test_remembered_listings_hold_no_more_than_the_stat_caches_entries(gcs_emulator, gcs_bucket):
+    fs = CisternFileSystem(stat_cache_max_entries=10, stat_cache_max_age=600)
+    names = [f"{folder}/{index}" for folder in "abc" for index in range(4)]
+    gcs_emulator.put_many(gcs_bucket, dict.fromkeys(names, b"x"))
+    for folder in "abccba":
+        fs.ls(f"{gcs_bucket}/{folder}")
+    assert [entry.name for entry in gcs_emulator.log()] == ["a/", "b/", "c/", "a/"]
+
+
 @pytest.mark.parametrize("versioning", [False, True])
 def test_an_open_file_never_mixes_two_versions_and_reopening_works(fs, gcs_emulator, versioning):
     bucket = f"overwritten-{versioning}".lower()
