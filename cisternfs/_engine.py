@@ -18,7 +18,7 @@ class Engine:
     def __init__(self, plugin: Plugin, options: Mapping[str, Any], chosen: dict[str, Any]) -> None:
         self._chosen = chosen
         self._settings = fitted_settings(chosen)
-        self._inherited = False
+        self._must_fit = True  # A spawned loader worker unpickles before it knows that it is one.
         if plugin.schemes[0] in _gcs_options.SCHEMES:
             options = {**options, **_gcs_options.tuning_options(self._settings)}
         backend, recorder = _observe.observed_backend(plugin, options, self._settings)
@@ -34,15 +34,15 @@ class Engine:
 
     @property
     def settings(self) -> Settings:
-        if self._inherited:  # Only now can a loader worker tell that it is one.
-            self._inherited = False
+        if self._must_fit:  # Only now can a loader worker tell that it is one.
+            self._must_fit = False
             self._settings = fitted = fitted_settings(self._chosen)
             self.cache.resize(fitted.read_cache_max_bytes, fitted.read_ahead_bytes)
         return self._settings
 
     def open(self, path: str, version: str | None = None, *, decode: bool = True) -> Reader:
         """Return a reader, without I/O. Unless `decode`, gzip objects give their stored bytes."""
-        if self._inherited:
+        if self._must_fit:
             _ = self.settings
         return Reader(self.cache, path, version, self._decoded if decode else None)
 
@@ -151,7 +151,7 @@ def _after_fork() -> None:
     _retired_totals.clear()
     for reference in _engines.valuerefs():
         if (engine := reference()) is not None:
-            engine._inherited = True
+            engine._must_fit = True
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -48,6 +48,16 @@ def test_default_budgets_shrink_to_fit_but_chosen_ones_do_not(monkeypatch):
     assert fitted_settings({"staging_bytes": 999 * MIB}).staging_bytes == 999 * MIB
 
 
+def test_budgets_are_fitted_at_first_use_since_a_worker_unpickles_before_it_starts(
+    gcs_emulator, gcs_bucket, monkeypatch
+):
+    fs = CisternFileSystem(stat_cache_max_age=4.5)
+    monkeypatch.setattr(_settings, "memory_per_process", lambda: 16 * MIB)
+    gcs_emulator.put(gcs_bucket, "x", bytes(2 * MIB))
+    assert fs.cat_file(f"{gcs_bucket}/x") == bytes(2 * MIB)
+    assert fs.stats()["cached_bytes"] == 0  # It is bulk for a cache of 4 MiB.
+
+
 def test_local_ranks_share_the_memory(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     assert memory_per_process() == memory_limit() // 8
