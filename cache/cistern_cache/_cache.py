@@ -19,7 +19,7 @@ _caches: "weakref.WeakSet[BlockCache]" = weakref.WeakSet()
 
 
 class BlockCache:
-    """A cache over any `Filesystem`. `Reader` reads through it, and `as_plugin` wraps all of it."""
+    """A cache over any `Filesystem`. `Reader` reads through it; `cached_filesystem` wraps it."""
 
     def __init__(
         self, backend: Filesystem, settings: CacheSettings, clock: Clock = time.monotonic

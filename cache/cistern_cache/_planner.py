@@ -125,17 +125,10 @@ class Planner:
         new.sort(key=lambda extent: extent.start)
         return new
 
-    def follow(
-        self, key: Key, size: int, start: int, end: int, keep: bool, now: float
-    ) -> list[Extent]:
-        """Note a read that may be one of a series, once planned; return what to fetch ahead."""
-        cursor = self.read_ahead.advance(key, start, end)
-        return [] if cursor is None else self.lead(cursor, key, size, start, end, keep, now)
-
     def lead(
         self, cursor: Cursor, key: Key, size: int, start: int, end: int, keep: bool, now: float
     ) -> list[Extent]:
-        """The second half of `follow`, which scattered reads never reach."""
+        """Return what to fetch ahead of a cursor whose latest read has been planned."""
         ahead = self.read_ahead
         if not ahead.max_bytes or (window := ahead.window(cursor, start, end, size, now)) is None:
             return []
