@@ -20,10 +20,10 @@ def ledger_for(settings: Settings) -> "Ledger":
     from cistern_cache.disk import DiskSettings, Ledger
 
     home = os.environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache"
-    directory = settings.read_cache_dir or os.path.join(os.path.expanduser(home), "cisternfs")
-    return Ledger(
-        DiskSettings(directory, settings.read_cache_disk_bytes, settings.read_cache_policy)
-    )
+    directory = settings.read_cache_dir if is_on(settings) else None
+    directory = directory or os.path.join(os.path.expanduser(home), "cisternfs")
+    cap = settings.read_cache_disk_bytes or None
+    return Ledger(DiskSettings(directory, cap, settings.read_cache_policy))
 
 
 def is_on(settings: Settings) -> bool:

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from cistern_cache.disk import Copy, Member
+from cistern_cache.disk import MEMBER_MODE, Copy, Member
 from cisternfs import _disk, _listing
 from cisternfs._engine import Engine, resolve
 from cisternfs._parallel import Crew
@@ -115,7 +115,8 @@ def _member(engine: Engine, info: FileInfo, prefix: str) -> Member:
 
 def _download(engine: Engine, prefix: str, member: Member, root: str, crew: Crew) -> None:
     reader = engine.open(prefix + member.path, member.version)
-    descriptor = os.open(f"{root}/{member.path}", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400)
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    descriptor = os.open(f"{root}/{member.path}", flags, MEMBER_MODE)
     with (
         open(descriptor, "wb") as file,
         contextlib.closing(stream(engine, reader, member.size, lambda size: None, crew)) as pieces,

@@ -210,3 +210,31 @@ def test_clearing_leaves_a_file_that_someone_put_in_a_copy(tier):
         Path(path, "notes").write_bytes(b"mine")
     disk.clear(tier.ledger())
     assert tree(path) == {"notes": b"mine"}
+
+
+def test_a_size_of_zero_sends_copies_where_they_go_without_a_folder(tier, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    _, data = tier.put("a", 100)
+    with local(tier, "a", read_cache_disk_size_mb=0) as path:
+        assert Path(path).read_bytes() == data
+        assert Path(path).is_relative_to(tmp_path / "home" / "cisternfs")
+    assert not tier.directory.exists()
+
+
+@pytest.mark.parametrize("harm", [lambda path: os.truncate(path, 0), os.unlink])
+def test_a_copy_whose_manifest_is_lost_does_not_stay_outside_the_cap(tier, harm):
+    for name in ("m/a", "m/deep/er/b"):
+        tier.put(name, 1000)
+    with local(tier, "m") as path:
+        Path(path, "notes").write_bytes(b"mine")
+    harm(path.removesuffix(".d"))
+    disk.clear(tier.ledger())
+    assert tree(path) == {"notes": b"mine"}
+
+
+def test_a_name_too_long_for_the_disk_is_refused_before_anything_is_fetched(tier):
+    tier.put("m/a", 100)
+    tier.put("m/" + "é" * 128, 100)
+    with pytest.raises(ValueError, match=r"gs://.*/m'.*longer than 255 bytes"), local(tier, "m"):
+        pass
+    assert tier.traffic().bytes_sent == 0

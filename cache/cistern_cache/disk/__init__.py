@@ -10,16 +10,19 @@ _access    what these credentials may read     _entries measuring and deleting f
 """
 
 from cistern_cache.disk._copies import Copy, Member
+from cistern_cache.disk._entries import MEMBER_MODE
 from cistern_cache.disk._ledger import DiskSettings, Ledger
 from cistern_cache.disk._plugin import with_disk_tier
 from cistern_cache.disk._segments import space_for
-from cistern_cache.disk._upkeep import clear, status, verify
+from cistern_cache.disk._upkeep import absent_bytes, clear, status, verify
 
 __all__ = [
+    "MEMBER_MODE",
     "Copy",
     "DiskSettings",
     "Ledger",
     "Member",
+    "absent_bytes",
     "clear",
     "space_for",
     "status",

@@ -22,7 +22,9 @@ from cistern_cache.disk._ledger import Ledger
 from cistern_cache.disk._room import Need
 
 Build = Callable[[str, Sequence["Member"]], object]
-"""Writes members into a folder. Their own folders exist, and they do not."""
+"""Writes members into a folder, with `MEMBER_MODE`. Their own folders exist, and they do not."""
+
+_MOST_NAME_BYTES = 255
 
 
 class Member(NamedTuple):
@@ -42,9 +44,15 @@ class Copy:
         self.disk_bytes = self._manifest.disk_bytes()
         folders = set(self._manifest.folders())
         for path, _, _ in members:
-            if not is_plain_path(path) or path in folders:
-                clash = "is both a file and a folder" if path in folders else "is no local path"
-                raise ValueError(f"cannot make a local copy of {url!r}: {path!r} {clash}")
+            if not is_plain_path(path):
+                fault = "is no local path"
+            elif path in folders:
+                fault = "is both a file and a folder"
+            elif max(map(len, os.fsencode(path).split(b"/"))) > _MOST_NAME_BYTES:
+                fault = f"has a part longer than {_MOST_NAME_BYTES} bytes"
+            else:
+                continue
+            raise ValueError(f"cannot make a local copy of {url!r}: {path!r} {fault}")
 
     def build_in(self, root: str, build: Build, members: Sequence[Member] | None = None) -> None:
         """Write all members or some into a folder, replacing what is there."""

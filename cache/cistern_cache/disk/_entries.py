@@ -6,11 +6,16 @@ import errno
 import fcntl
 import json
 import os
+import stat
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from cistern_cache.disk._claims import libc
 from cistern_cache.disk._folder import FORMAT, Folder, is_entry_name, slot_of
 from cistern_cache.disk._segments import ROW_BYTES, DamageError, Segment, pages
+
+MEMBER_MODE = 0o400
+"""That of the files in a copy."""
 
 
 class Manifest(NamedTuple):
@@ -91,17 +96,33 @@ def evict(folder: Folder, name: str) -> bool:
 
 def _evict_copy(folder: Folder, name: str) -> bool:
     path = folder.path(name)
-    with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
-        try:
+    try:
+        with open(path, "rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        manifest = Manifest.parse(file.read()) or Manifest("", {})
-        for each in manifest.sizes:
-            with contextlib.suppress(OSError):
-                os.unlink(f"{path}.d/{each}")
-        for each in reversed(["", *manifest.folders()]):
-            with contextlib.suppress(OSError):  # It may hold a file that is not ours.
-                os.rmdir(f"{path}.d/{each}")
-        os.unlink(path)
+            _delete_members(f"{path}.d", Manifest.parse(file.read()))
+            os.unlink(path)
+    except BlockingIOError:
+        return False
+    except FileNotFoundError:
+        _delete_members(f"{path}.d", None)
     return True
+
+
+def _delete_members(root: str, manifest: Manifest | None) -> None:
+    manifest = manifest or Manifest("", dict.fromkeys(_members_by_mode(root), 0))
+    for each in manifest.sizes:
+        with contextlib.suppress(OSError):
+            os.unlink(f"{root}/{each}")
+    for each in reversed(["", *manifest.folders()]):
+        with contextlib.suppress(OSError):  # It may hold a file that is not ours.
+            os.rmdir(f"{root}/{each}")
+
+
+def _members_by_mode(root: str) -> Iterator[str]:
+    """With the manifest lost, only their mode tells a copy's files from what someone added."""
+    for parent, folders, files in () if os.path.islink(root) else os.walk(root):
+        for each in folders + files:
+            with contextlib.suppress(OSError):
+                mode = os.lstat(path := f"{parent}/{each}").st_mode
+                if stat.S_ISDIR(mode) or mode == stat.S_IFREG | MEMBER_MODE:
+                    yield path.removeprefix(f"{root}/") + "/" * stat.S_ISDIR(mode)

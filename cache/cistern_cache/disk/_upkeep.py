@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from cistern_cache.disk._copies import checksum
 from cistern_cache.disk._entries import evict, measure, read_manifest
-from cistern_cache.disk._folder import FORMAT, Folder, is_entry_name
+from cistern_cache.disk._folder import FORMAT, Folder, digest, is_entry_name, slot_of
 from cistern_cache.disk._index import Row, Tables, stored_url
 from cistern_cache.disk._ledger import WAIT_SECONDS, Ledger
 from cistern_cache.disk._room import cap_in_force
-from cistern_cache.disk._segments import SEGMENT_BYTES, DamageError, Segment
+from cistern_cache.disk._segments import SEGMENT_BYTES, DamageError, Segment, cut, segment_name
 
 _BATCH_ROWS = 1000
 
@@ -55,6 +55,15 @@ def status(ledger: Ledger) -> Status:
     return ledger.index.run(work, WAIT_SECONDS)
 
 
+def absent_bytes(ledger: Ledger, store: str, url: str, size: int) -> int:
+    """How much of an object lies in segments that have no file."""
+    return sum(
+        end - start
+        for number, start, end in cut(0, size)
+        if not os.path.exists(ledger.folder.path(segment_name(digest(store), url, number)))
+    )
+
+
 def clear(ledger: Ledger, wanted: Callable[[str], object] | None = None) -> Removal:
     """Delete the entries whose URL is `wanted`, or all of them and the remembered cap."""
     if wanted is None:
@@ -95,23 +104,34 @@ def purge(ledger: Ledger, url: str, *, beneath: bool) -> None:
 
 
 def verify(ledger: Ledger, progress: Callable[[int], object] = bool) -> Verdict:
-    """Check every entry, delete the damaged ones, and make the index agree with the files."""
+    """Check every entry, delete the damaged ones unless in use, and bring the index up to date."""
     folder, buffer = ledger.folder, memoryview(bytearray(SEGMENT_BYTES))
     count, damaged = 0, []
     _reconcile(ledger)
     for name in folder.names():
         with contextlib.suppress(FileNotFoundError):  # Evicted meanwhile.
             url, size = measure(folder, name)
-            if not _is_sound(folder, name, buffer):
-                # One that is being written looks unsound, but cannot be evicted.
+            if _is_damaged(folder, name, buffer):
+
                 def drop(tables: Tables, name: str = name) -> list[Row]:
                     return _evict_rows(folder, tables, tables.named([name]))
 
-                if ledger.index.run(drop, WAIT_SECONDS):
-                    damaged.append(url or folder.path(name))
+                ledger.index.run(drop, WAIT_SECONDS)
+                damaged.append(url or folder.path(name))
             count += 1
             progress(size)
     return Verdict(count, damaged)
+
+
+def _is_damaged(folder: Folder, name: str, buffer: memoryview) -> bool:
+    """An entry that is being written looks unsound, so only a second look, claimed, decides."""
+    claims, slot = folder.claims(), [slot_of(name)]
+    if _is_sound(folder, name, buffer) or not claims.take(slot):
+        return False
+    try:
+        return not _is_sound(folder, name, buffer)
+    finally:
+        claims.release(slot)
 
 
 def _is_sound(folder: Folder, name: str, buffer: memoryview) -> bool:
