@@ -9,6 +9,7 @@ import warnings
 import pytest
 
 from cistern_cache import disk
+from cistern_cache.disk import _upkeep
 
 MIB = 1 << 20
 
@@ -151,3 +152,28 @@ def test_verify_removes_what_is_damaged_and_counts_what_is_not(tier):
     assert disk.verify(tier.ledger()) == (2, [f"gs://{tier.bucket}/bad"])
     assert disk.verify(tier.ledger()) == (1, [])
     assert tier.status().segments == 1
+
+
+def test_a_total_that_is_too_high_does_not_keep_the_cache_empty(tier):
+    tier.fresh().cat_file(tier.put("a", 100)[0])
+    connection = sqlite3.connect(tier.root / "index.db")
+    connection.executescript("UPDATE state SET bytes = bytes + (1 << 50)")
+    connection.close()
+    tier.fresh(read_cache_disk_size_mb=10).cat_file(tier.put("b", 100)[0])
+    assert len(tier.segments()) == tier.status().segments == 1
+
+
+def test_verify_spares_a_segment_that_is_finished_while_it_looks(tier, monkeypatch):
+    tier.fresh().cat_file(tier.put("a", 1000)[0])
+    (segment,) = tier.segments()
+    whole, is_sound = segment.read_bytes(), _upkeep._is_sound
+    os.truncate(segment, len(whole) - 12)  # All but the record, which a writer adds last.
+
+    def look_and_finish(*arguments):
+        answer = is_sound(*arguments)
+        segment.write_bytes(whole)
+        return answer
+
+    monkeypatch.setattr(_upkeep, "_is_sound", look_and_finish)
+    assert disk.verify(tier.ledger()).damaged == []
+    assert tier.segments() == [segment]

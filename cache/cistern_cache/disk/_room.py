@@ -5,6 +5,7 @@ killed, the index can only overstate what is on disk.
 """
 
 import shutil
+import sqlite3
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from cistern_cache.disk._index import Row, Tables, stored_url
 
 _PAGE_ROWS = 64
 _LARGEST_CAP = 1 << 62  # SQLite's integers have 64 bits.
+_COUNTS_WHAT_IS_NOT_THERE = "SELECT bytes AND NOT EXISTS (SELECT * FROM entries) FROM state"
 
 
 class Need(NamedTuple):
@@ -99,6 +101,8 @@ class Room:
         answers = [self._grant(need) for need in needs]
         tables.delete([*replaced, *self._evicted])
         tables.insert(list(self._rows.values()))
+        if not any(answers) and tables.one(_COUNTS_WHAT_IS_NOT_THERE)[0]:
+            raise sqlite3.DatabaseError("the index is damaged")
         state = [self._chosen, misses.stale_before, misses.credit_bytes, misses.count]
         if state != self._state:
             query = "UPDATE state SET cap = ?, stale_before = ?, credit_bytes = ?, marks = ?"
