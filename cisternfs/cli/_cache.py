@@ -1,5 +1,6 @@
 """`cisternfs cache`: looking after the disk tier. None of it asks the store anything."""
 
+import dataclasses
 import json
 import os
 import re
@@ -17,9 +18,21 @@ if TYPE_CHECKING:
 
 cache = typer.Typer(help="Show, check or empty the disk cache.", no_args_is_help=True)
 
+
+def _not_empty(directory: str | None) -> str | None:
+    if directory is not None and not directory.strip():  # As an unset shell variable gives it.
+        raise typer.BadParameter("it is empty")
+    return directory
+
+
 Directory = Annotated[
     str | None,
-    typer.Option("--dir", metavar="DIR", help="The cache's folder. Default: GCS_READ_CACHE_DIR."),
+    typer.Option(
+        "--dir",
+        metavar="DIR",
+        help="The cache's folder. Default: GCS_READ_CACHE_DIR.",
+        callback=_not_empty,
+    ),
 ]
 
 
@@ -53,7 +66,7 @@ def verify(directory: Directory = None, as_json: _options.Json = False) -> None:
     else:
         for url in sorted(set(verdict.damaged)):
             typer.echo(f"damaged: {printable(url)}")
-        typer.echo(f"{verdict.entries} checked, {len(verdict.damaged)} damaged and removed")
+        typer.echo(f"{verdict.entries} checked, {len(verdict.damaged)} damaged")
     raise typer.Exit(1 if verdict.damaged else 0)
 
 
@@ -80,12 +93,12 @@ def _ledger(directory: str | None) -> "Ledger":
     from cisternfs._disk import ledger_for
     from cisternfs._settings import Settings, chosen_values
 
-    ledger = ledger_for(Settings(**chosen_values({"read_cache_dir": directory})))
+    settings = Settings(**chosen_values({"read_cache_dir": directory}))
+    cap = settings.read_cache_disk_bytes or None  # One that is turned off can still be emptied.
+    ledger = ledger_for(dataclasses.replace(settings, read_cache_disk_bytes=cap))
     if not os.path.isdir(ledger.folder.root):
-        raise ValueError(
-            f"there is no cache in {ledger.settings.directory}: give --dir or set"
-            " GCS_READ_CACHE_DIR"
-        )
+        advice = "" if settings.read_cache_dir else ": give --dir or set GCS_READ_CACHE_DIR"
+        raise ValueError(f"there is no cache in {ledger.settings.directory}{advice}")
     return ledger
 
 
@@ -101,7 +114,10 @@ def _matcher(url: str) -> Callable[[str], object]:
     plugin = registry.find("gs" if scheme in SCHEMES else scheme)
     prefix = f"{plugin.schemes[0] if plugin else scheme}://"
     path = path.removesuffix("/")
-    matches = re.compile(glob_translate(path)).match
+    try:
+        matches = re.compile(glob_translate(path)).match
+    except (ValueError, re.error):  # It is no glob, but it may be a name.
+        matches = re.compile(re.escape(path)).fullmatch
 
     def wanted(cached: str) -> bool:
         name = cached.removeprefix(prefix) if cached.startswith(prefix) else None

@@ -3,40 +3,47 @@
 import contextlib
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
 from cisternfs.cli import _options
+from cisternfs.cli._arguments import Access, Urls, find, with_contents
 from cisternfs.cli._cache import Directory
 from cisternfs.cli._terminal import byte_progress, format_bytes
-from filesystem_api import Capability, Code, FileInfo, exception_for
+from filesystem_api import Capability, FileInfo
 
 if TYPE_CHECKING:
     from cisternfs._engine import Engine
+    from cisternfs._place import Place
 
 
 def warm(
-    urls: Annotated[list[str], typer.Argument(metavar="URL...", help="Files, folders or globs.")],
+    urls: Urls,
     directory: Directory = None,
     token: _options.Token = None,
     endpoint_url: _options.Endpoint = None,
+    option: _options.Option = None,
     as_json: _options.Json = False,
 ) -> None:
     """Fetch objects into the disk cache, and check them. What it has is not fetched again."""
-    from cistern_cache.disk import space_for, status
+    from cistern_cache.disk import absent_bytes, space_for, status
     from cisternfs import _disk
-    from cisternfs._engine import resolve
 
+    # Under `scan`, a full cache would keep what it has and let these objects pass through.
+    own = ["read_cache_policy=lru"]
+    if directory is not None:
+        own.append(f"read_cache_dir={json.dumps(directory)}")
+    access = Access(token, endpoint_url, [*(option or ()), *own])
     jobs: dict[Engine, dict[str, FileInfo]] = {}
     for url in urls:
-        options = _options.storage_options(url, token, endpoint_url)
-        engine, path = resolve(url, {**options, "read_cache_dir": directory})
+        place = access.place(url)
+        engine = place.engine
         if not _disk.is_on(engine.settings):
             raise ValueError(
                 "the disk cache is off: give --dir or set GCS_READ_CACHE_DIR, with a size above 0"
             )
-        jobs.setdefault(engine, {}).update((info.path, info) for info in _files(engine, path))
+        jobs.setdefault(engine, {}).update((info.path, info) for info in _files(place))
     ledger = _disk.ledger_for(engine.settings)
     total = sum(info.size for files in jobs.values() for info in files.values())
     needed = sum(space_for(info.size) for files in jobs.values() for info in files.values())
@@ -62,30 +69,25 @@ def warm(
             f"{count} object{'s' * (count != 1)}, {format_bytes(total)}:"
             f" {format_bytes(written)} added, {format_bytes(hit)} cached already"
         )
-    if hit + written < total:
-        raise OSError(f"the disk cache did not take {format_bytes(total - hit - written)} of it")
+    absent = sum(
+        absent_bytes(ledger, engine.store, engine.files.url(info.path), info.size)
+        for engine, files in jobs.items()
+        for info in files.values()
+    )
+    if lost := max(absent, total - hit - written):
+        raise OSError(
+            f"{format_bytes(lost)} did not stay in the disk cache: its disk takes no more, or"
+            " running jobs and their local copies took the room"
+        )
 
 
-def _files(engine: "Engine", path: str) -> list[FileInfo]:
-    """A name with wildcards in it means the object of that very name, if there is one."""
-    from cisternfs import _listing
-
-    files = engine.files
-    if Capability.LOCAL in files.capabilities:
-        raise ValueError(f"{files.url(path)} is local, so it is never cached")
-    found = _listing.named(files, path) if "/" in path or not _listing.has_magic(path) else []
-    found = found or engine.glob(path)
-    folders: set[str] = set()
-    for info in [info for info in found if info.is_directory]:  # Sorted: parents come first.
-        if info.path.rpartition("/")[0] not in folders:
-            found += _listing.descendants(files, info.path)
-        folders.add(info.path)
-    if not found:
-        raise exception_for(Code.NOT_FOUND, "no file matches", files.url(path))
-    found = [info for info in found if not info.is_directory]
+def _files(place: "Place") -> list[FileInfo]:
+    if Capability.LOCAL in place.files.capabilities:
+        raise ValueError(f"{place.url} is local, so it is never cached")
+    found = [info for info in with_contents(place, find(place)) if not info.is_directory]
     for info in found:
         if info.version is None:
-            raise ValueError(f"{files.url(info.path)} has no version, so it is never cached")
+            raise ValueError(f"{place.url_of(info.path)} has no version, so it is never cached")
     return found
 
 

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import cisternfs
 from cisternfs import _engine, cli
 
 MIB = 1 << 20
@@ -16,6 +17,7 @@ def command(tier, monkeypatch, capsys):
 
     def run(*arguments):
         _engine._engines.clear()  # As in a new process.
+        cisternfs.CisternFileSystem.clear_instance_cache()
         monkeypatch.setattr(sys, "argv", ["cisternfs", *arguments])
         with pytest.raises(SystemExit) as end:
             cli.main()
@@ -54,7 +56,7 @@ def test_warm_says_why_it_cannot(tier, command, monkeypatch, tmp_path):
         assert (status, output.count("\n")) == (1, 1)
         return output
 
-    assert "no file matches" in refusal(url, f"{url}*.tar")
+    assert "nothing matches" in refusal(url, f"{url}*.tar")
     assert "never cached" in refusal(str(tmp_path))
     monkeypatch.setenv("GCS_READ_CACHE_DISK_SIZE_MB", "1")
     assert "raise GCS_READ_CACHE_DISK_SIZE_MB" in refusal(url)
@@ -84,9 +86,9 @@ def test_verify_names_what_it_removed_as_text(tier, command):
     tier.fresh().cat_file(tier.put("\x1b[2Jbad", 1000)[0])
     os.truncate(tier.segments()[0], 500)
     tier.fresh().cat_file(tier.put("good", 1000)[0])
-    expected = f"damaged: gs://{tier.bucket}/\\x1b[2Jbad\n2 checked, 1 damaged and removed\n"
+    expected = f"damaged: gs://{tier.bucket}/\\x1b[2Jbad\n2 checked, 1 damaged\n"
     assert command("cache", "verify") == (1, expected)
-    assert command("cache", "verify") == (0, "1 checked, 0 damaged and removed\n")
+    assert command("cache", "verify") == (0, "1 checked, 0 damaged\n")
 
 
 @pytest.mark.parametrize(
@@ -129,3 +131,51 @@ def test_a_folder_without_a_cache_is_named_and_left_as_it_is(command, tmp_path, 
         status, output = command("cache", name, "--dir", str(folder))
         assert (status, f"there is no cache in {folder}" in output) == (1, True)
     assert list(tmp_path.rglob("*")) == [tmp_path / "data"]
+
+
+def test_warm_displaces_what_the_scan_policy_protects(tier, command, monkeypatch):
+    monkeypatch.setenv("GCS_READ_CACHE_POLICY", "scan")
+    monkeypatch.setenv("GCS_READ_CACHE_DISK_SIZE_MB", "8")
+    tier.fresh().cat([tier.put(f"old/{number}", 100_000)[0] for number in range(90)])
+    paths = [tier.put(f"new/{number}", 100_000)[0] for number in range(20)]
+    assert command("warm", f"gs://{tier.bucket}/new")[0] == 0
+    tier.traffic()
+    tier.fresh().cat(paths)
+    assert tier.traffic().bytes_sent == 0
+
+
+def test_warm_fails_if_what_it_fetched_did_not_stay(tier, command, monkeypatch):
+    monkeypatch.setenv("GCS_READ_CACHE_DISK_SIZE_MB", "12")
+    for number in range(100):
+        tier.put(f"new/{number}", 100_000)
+    with cisternfs.local_path(f"gs://{tier.put('held', 3 * MIB)[0]}"):
+        status, output = command("warm", f"gs://{tier.bucket}/new")
+    assert (status, "did not stay in the disk cache" in output) == (1, True)
+
+
+def test_warm_takes_storage_options(tier, command):
+    url = f"gs://{tier.put('a', 100)[0]}"
+    tier.emulator.require_token("secret")
+    assert figures(command("warm", url, "-o", "token=secret", "--json"))["added_bytes"] == 100
+    assert command("warm", "")[0] == 2
+
+
+def test_verify_reports_a_damaged_copy_that_is_in_use(tier, command):
+    url = f"gs://{tier.put('a', 100)[0]}"
+    with cisternfs.local_path(url) as path:
+        os.unlink(path)
+        status, output = command("cache", "verify")
+    assert (status, output) == (1, f"damaged: {url}\n2 checked, 1 damaged\n")
+
+
+def test_clear_takes_a_name_that_is_no_valid_glob(tier, command):
+    path, _ = tier.put("a**b", 100)
+    tier.fresh().cat_file(path)
+    assert figures(command("cache", "clear", f"gs://{path}", "--json"))["entries"] == 1
+
+
+def test_an_empty_dir_does_not_mean_another_cache(tier, command):
+    """As an unset shell variable gives it."""
+    tier.fresh().cat_file(tier.put("a", 100)[0])
+    assert command("cache", "clear", "--dir", "")[0] == 2
+    assert len(tier.segments()) == 1
