@@ -20,9 +20,11 @@ def _file(path: str, size: int | str, record: Mapping[str, Any]) -> FileInfo:
 
 
 async def _get(fs: Any, path: str, offset: int, size: int) -> tuple[bytes, FileInfo]:
-    bucket, _, key = path.partition("/")
-    span = f"bytes={offset}-{offset + size - 1}"
-    reply = await fs._call_s3("get_object", Bucket=bucket, Key=key, Range=span, **fs.req_kw)
+    bucket, key, version_id = fs.split_path(path)
+    query = {"Bucket": bucket, "Key": key, "Range": f"bytes={offset}-{offset + size - 1}"}
+    if version_id:
+        query["VersionId"] = version_id
+    reply = await fs._call_s3("get_object", **query, **fs.req_kw)
     try:
         if not reply.get("ContentRange", "").startswith(f"bytes {offset}-"):
             raise ValueError("the reply is not the range asked for")
@@ -120,6 +122,9 @@ class S3(WritableBackend):
     def upload(self, local_path: str, path: str, exclusive: bool) -> None:
         with self.calling(path) as (fs, name):
             fs.put_file(local_path, name, mode="create" if exclusive else "overwrite")
+
+    def is_link(self, path: str) -> bool:
+        return False
 
     def make_directory(self, path: str) -> None:
         bucket, _, key = path.partition("/")

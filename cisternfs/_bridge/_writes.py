@@ -59,7 +59,7 @@ class WritableBackend(Backend):
 
     def delete_file(self, path: str, version: str | None) -> None:
         # Asked first, since some backends report no missing file, and some delete directories.
-        if self.stat(path, version).is_directory:
+        if self.stat(path, version).is_directory and not self.is_link(path):
             raise StatusError(Code.IS_A_DIRECTORY, "is a directory")
         with self.calling(path) as (fs, name):
             fs.rm_file(name)
@@ -74,6 +74,14 @@ class WritableBackend(Backend):
             raise StatusError(Code.ALREADY_EXISTS, "the file exists")
         with self.calling(path) as (fs, name):
             fs.put_file(local_path, name)
+
+    def is_link(self, path: str) -> bool:
+        """Of what `stat` calls a directory. Backends follow links there, and not in listings."""
+        parent, slash, name = path.rpartition("/")
+        with contextlib.suppress(StatusError):
+            entries = self.children(parent + slash) if name else ()
+            return any(each.path == path and not each.is_directory for each in entries)
+        return False
 
     def make_directory(self, path: str) -> None:
         with self.calling(path) as (fs, name):

@@ -89,6 +89,16 @@ def test_s3_read_is_one_request_and_its_version_is_the_etag(over_s3, s3):
     assert over_s3.counters()["requests"] == before + 1
 
 
+def test_s3_url_may_name_a_version_as_in_s3fs(over_s3, s3):
+    s3.mkdir("versioned")
+    s3.make_bucket_versioned("versioned")
+    old = s3.call_s3("put_object", Bucket="versioned", Key="f", Body=b"old")["VersionId"]
+    s3.pipe("versioned/f", b"newer")
+    path = f"versioned/f?versionId={old}"
+    assert read(over_s3, path, version=over_s3.stat(path).version)[0] == b"old"
+    assert read(over_s3, path)[0] == b"old"
+
+
 def test_s3_listing_follows_pages(over_s3, s3, monkeypatch):
     s3.pipe({f"models/paged/{n}": b"x" for n in range(5)})
     monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
@@ -133,6 +143,17 @@ def test_change_during_a_read_is_caught(bridged, tmp_path):
     fs = bridged(cat_file=cat_file)
     with pytest.raises(ObjectChangedError):
         read(fs, str(tmp_path / "f"), version=fs.stat(str(tmp_path / "f")).version)
+
+
+@pytest.mark.parametrize("doomed", ["tree", "tree/link"])
+def test_deleting_a_tree_never_goes_through_a_link(bridged, tmp_path, doomed):
+    for name in ("tree", "precious"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "precious/f").write_bytes(b"x")
+    (tmp_path / "tree/link").symlink_to(tmp_path / "precious")
+    bridged().delete_recursively(str(tmp_path / doomed))
+    assert os.listdir(tmp_path / "precious") == ["f"]
+    assert not os.path.lexists(tmp_path / doomed)
 
 
 def test_whole_file_is_never_passed_off_as_a_range(bridged, tmp_path):
