@@ -72,7 +72,7 @@ static uint64_t read_version(reader *file, int fd, size_t count, const uint64_t 
   for (size_t i = 0; i < count && status->code == CISTERN_OK; i++) {
     total += read_range(file, fd, offsets[i], outs[i], sizes[i], status);
   }
-  file->fs->bytes_read += total;
+  tally(file->fs, 0, total);
   if (file->cancelled) cistern_fail_errno(status, ECANCELED);
   struct stat found;
   if (status->code == CISTERN_OK) examine(fstat(fd, &found), &found, version, info, status);
@@ -83,7 +83,7 @@ static uint64_t reader_read_ranges(void *handle, size_t count, const uint64_t *o
                                    void *const *outs, const size_t *sizes, const char *version,
                                    cistern_file_info *info, cistern_status *status) {
   reader *file = handle;
-  file->fs->requests++;
+  tally(file->fs, 1, 0);
   int kept = file->fd;
   if (version && kept >= 0) {
     uint64_t total = read_version(file, kept, count, offsets, outs, sizes, version, info, status);

@@ -8,15 +8,30 @@
  *      -I"$(python -c 'import filesystem_api; print(filesystem_api.get_include())')"
  *   CISTERNFS_PLUGINS=$PWD/libmount_plugin.so cisternfs plugins check mount://tmp
  *
- * It has no locks or threads and reads with pread, so a fork needs no handling. Copying, and making
- * or deleting a tree, are left to the host's defaults. There is no appending, which NFS cannot do
- * without risking another writer's bytes.
+ * It has no locks or threads and reads with pread, so a fork need only restart its counters.
+ * Copying, and making or deleting a tree, are left to the host's defaults. There is no appending,
+ * which NFS cannot do without risking another writer's bytes.
  */
 #include "mount.h"
+
+#include <pthread.h>
 
 #ifdef __APPLE__
 #define st_mtim st_mtimespec
 #endif
+
+static unsigned forks; /* Changed only in a new child, which has one thread. */
+
+static void after_fork(void) { forks++; }
+
+void tally(store *fs, uint64_t requests, uint64_t bytes_read) {
+  if (fs->forks != forks && atomic_exchange(&fs->forks, forks) != forks) {
+    fs->requests = 0;
+    fs->bytes_read = 0;
+  }
+  fs->requests += requests;
+  fs->bytes_read += bytes_read;
+}
 
 void *allocate(size_t size, cistern_status *status) {
   void *memory = calloc(1, size);
@@ -148,6 +163,7 @@ static void store_rename(void *fs, const char *source, const char *target, bool 
 
 static void store_counters(void *handle, cistern_counter_sink sink) {
   store *fs = handle;
+  tally(fs, 0, 0);
   sink("requests", (double)fs->requests);
   sink("bytes_read", (double)fs->bytes_read);
 }
@@ -183,7 +199,8 @@ const cistern_plugin *cistern_plugin_init(uint32_t host_api_version, cistern_sta
       .capabilities = CISTERN_VERSIONS | CISTERN_REAL_DIRECTORIES | CISTERN_ATOMIC_RENAME,
       .version = "1.0",
   };
-  (void)host_api_version; /* Nothing here is newer than the first API, and nothing can fail. */
-  (void)status;
-  return &plugin;
+  (void)host_api_version; /* Nothing here is newer than the first API. */
+  int error = pthread_atfork(NULL, NULL, after_fork);
+  if (error) cistern_fail_errno(status, error);
+  return error ? NULL : &plugin;
 }

@@ -19,7 +19,11 @@
 typedef struct {
   char root[PATH_MAX]; /* Absolute, with a final slash. */
   atomic_ullong requests, bytes_read;
+  atomic_uint forks; /* Which process the two totals are of. */
 } store;
+
+/* Add to this process's totals. */
+void tally(store *fs, uint64_t requests, uint64_t bytes_read);
 
 /* Each of these returns false or NULL after setting `status`. */
 void *allocate(size_t size, cistern_status *status);

@@ -68,6 +68,25 @@ def test_one_handle_reads_whichever_version_it_is_pinned_to(mount, tmp_path):
             file.read(0, out, version)
 
 
+def test_forked_child_counts_from_zero(mount_library, tmp_path):
+    (tmp_path / "f").write_bytes(b"abc")
+    program = """
+import os, sys
+from filesystem_api import Filesystem, Registry
+fs = Filesystem(Registry().load_library(sys.argv[1]), {"root": sys.argv[2]})
+read = lambda size: fs.new_random_access_file("f").read(0, memoryview(bytearray(size)))
+read(3)
+if os.fork() == 0:
+    print(*fs.counters().values())
+    read(2)
+else:
+    os.wait()
+print(*fs.counters().values())
+"""
+    command = [sys.executable, "-c", program, mount_library, tmp_path]
+    assert subprocess.check_output(command, text=True).splitlines() == ["0 0", "1 2", "1 3"]
+
+
 def test_bad_option_and_path_are_refused(mount):
     with pytest.raises(OSError, match="the only option is root"):
         Filesystem(mount.plugin, {"rot": "/"})
