@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from cisternfs.cli import _options
+from cisternfs.cli._arguments import Access
 from cisternfs.cli._terminal import printable
 from filesystem_api import Capability, Filesystem, Registration, registry
 
@@ -54,11 +55,10 @@ def check(
     as_json: _options.Json = False,
 ) -> None:
     """Run the conformance suite on the plugin for URL, in a scratch folder that is then deleted."""
-    from cisternfs._engine import resolve
     from filesystem_api import conformance
 
-    engine, folder = resolve(url, _options.parse_options(option))
-    fs = engine.cache.backend
+    place = Access(None, None, option).place(url)
+    fs, folder = place.engine.cache.backend, place.path
     name = f"cisternfs-check-{os.urandom(6).hex()}"
     scratch = f"{folder.removesuffix('/')}/{name}" if folder else name
     local = Filesystem(registry.plugin_for("file"))

@@ -83,3 +83,8 @@ def test_wrong_url_or_option_is_one_error(cisternfs, tmp_path):
         assert (status, out, len(err.splitlines()), cause in err) == (1, "", 1, True)
     assert cisternfs("check", tmp_path, "-o", "root")[0] == 2
     assert os.listdir(tmp_path) == []
+
+
+def test_misspelt_option_is_a_usage_error(cisternfs, gcs_emulator, gcs_bucket):
+    status, _, err = cisternfs("check", f"gs://{gcs_bucket}", "-o", "tokenn=anon")
+    assert (status, "did you mean" in err) == (2, True)
