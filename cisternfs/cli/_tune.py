@@ -14,6 +14,7 @@ import typer
 from typer.core import TyperCommand
 
 from cisternfs.cli import _options
+from cisternfs.cli._arguments import Access
 from cisternfs.cli._terminal import printable
 
 _VARIABLE = "GCS_READ_CACHE_TRACE"
@@ -69,10 +70,9 @@ def tune(
     as_json: _options.Json = False,
     token: _options.Token = None,
     endpoint_url: _options.Endpoint = None,
+    option: _options.Option = None,
 ) -> None:
     """Replay a job's reads over other settings, and say what to set."""
-    import tempfile
-
     job = context.meta.get("job")
     if bool(job) == bool(traces):
         raise typer.BadParameter("give either traces or, after --, a command to record")
@@ -88,12 +88,8 @@ def tune(
 
     from cisternfs import _tuning
 
-    with tempfile.TemporaryDirectory(prefix="cisternfs-") as scratch, _stages() as stage:
-        paths = _tuning.trace_files(
-            traces or [],
-            Path(scratch),
-            lambda url: _options.storage_options(url, token, endpoint_url),
-        )
+    access = Access(token, endpoint_url, option)
+    with _stages() as stage, _tuning.trace_files(traces or [], access.place) as paths:
         advice = _tuning.advise(_tuning.Study(paths, stage), memory, disk, price)
         if html is not None:
             html.write_text(_tuning.page(advice), "utf-8", "backslashreplace")

@@ -50,6 +50,13 @@ def test_an_unusable_trace_gets_one_line(cli, tmp_path, content, explanation):
     assert f"{path} {explanation}" in ended.err
 
 
+@pytest.mark.parametrize("content", [b"", b"other", b"cisternfs-trace 2\n"])
+def test_an_unusable_trace_in_a_bucket_is_named_by_its_url(cli, gcs_emulator, gcs_bucket, content):
+    gcs_emulator.put(gcs_bucket, "run/a.ctrace", content)
+    ended = cli("tune", f"gs://{gcs_bucket}/run")
+    assert ended.err.startswith(f"cisternfs: gs://{gcs_bucket}/run/a.ctrace is ")
+
+
 def test_a_folder_without_traces_says_how_to_make_one(cli, tmp_path):
     assert "set GCS_READ_CACHE_TRACE" in cli("tune", tmp_path).err
     assert (
@@ -136,3 +143,10 @@ def test_a_copy_of_a_file_counts_once(cli, thrashing, tmp_path):
     shutil.copy(thrashing.files[0], tmp_path)
     advice = cli("tune", thrashing.folder, tmp_path / "*.ctrace", "--json", "--memory=2M").json()
     assert advice["trace"]["files"] == 1
+
+
+def test_a_copy_taken_while_the_job_ran_gives_way_to_the_whole_file(cli, thrashing, tmp_path):
+    whole = thrashing.files[0]
+    (tmp_path / whole.name).write_bytes(whole.read_bytes()[:-5])
+    advice = cli("tune", tmp_path, thrashing.folder, "--json", "--memory=2M").json()
+    assert (advice["trace"]["read_bytes"], "cut_short" in advice["notes"]) == (36 * MIB, False)
