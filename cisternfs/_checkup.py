@@ -42,6 +42,14 @@ _FIXES = {
     Code.INVALID_ARGUMENT: "correct the URL or the option",
 }
 _UNREACHABLE = "check the network, HTTPS_PROXY, and STORAGE_EMULATOR_HOST or --endpoint-url"
+_OTHER_CREDENTIALS = "check this store's own credentials and rights, or pass them with --option"
+_OTHER_FIXES = {
+    Code.UNAUTHENTICATED: _OTHER_CREDENTIALS,
+    Code.PERMISSION_DENIED: _OTHER_CREDENTIALS,
+    Code.NOT_FOUND: "check the spelling of the URL",
+    Code.INVALID_ARGUMENT: _FIXES[Code.INVALID_ARGUMENT],
+}
+_OTHER_UNREACHABLE = "check the network, and the backend's credentials and options (--option)"
 
 
 class Result(NamedTuple):
@@ -105,12 +113,21 @@ def pinned_memory(device: Device, budget_bytes: int) -> Result:
 
 
 def _store(url: str, options: Mapping[str, Any]) -> Iterator[Result]:
-    scheme = split_url(url.removeprefix("cistern::"))[0]
-    who = _identity(options) if scheme in _gcs_options.SCHEMES else "the backend's own"
+    is_gcs = split_url(url.removeprefix("cistern::"))[0] in _gcs_options.SCHEMES
+    fixes, otherwise = (_FIXES, _UNREACHABLE) if is_gcs else (_OTHER_FIXES, _OTHER_UNREACHABLE)
+
+    def failure(check: str, error: OSError) -> Result:
+        fix = fixes.get(code_of(error), otherwise)
+        return Result(check, "failed", error.strerror or str(error), fix)
+
     try:
+        who = _identity(options) if is_gcs else "the backend's own"
         engine, path = resolve(url, {**options, **_UNCACHED})
+    except TypeError as error:
+        yield Result("settings", "failed", str(error), _FIXES[Code.INVALID_ARGUMENT])
+        return
     except OSError as error:
-        yield _failure("credentials", error)
+        yield failure("credentials", error)
         return
     try:
         sample = _largest_file(engine, path)
@@ -118,11 +135,11 @@ def _store(url: str, options: Mapping[str, Any]) -> Iterator[Result]:
             _timed_read(engine, sample, 1)
     except OSError as error:
         if code_of(error) is Code.UNAUTHENTICATED:
-            yield _failure("credentials", error)
+            yield failure("credentials", error)
         else:
             answered = code_of(error) in (Code.PERMISSION_DENIED, Code.NOT_FOUND)
             yield Result("credentials", "ok" if answered else "skipped", who)
-            yield _failure("access", error)
+            yield failure("access", error)
         return
     yield Result("credentials", "ok", who)
     if sample is None:
@@ -137,13 +154,13 @@ def _store(url: str, options: Mapping[str, Any]) -> Iterator[Result]:
         yield _graded("latency", found, latency > _FAR_SECONDS, figures)
         yield _bandwidth(engine, sample, latency)
     except OSError as error:
-        yield _failure("bandwidth", error)
+        yield failure("bandwidth", error)
 
 
 def _identity(options: Mapping[str, Any]) -> str:
     """Never the token itself."""
     connection = _gcs_options.connection_options(options)
-    token = connection.get("token", "").strip().lower()
+    token = str(connection.get("token", "")).strip().lower()
     if token == "anon" or not (
         token or "googleapis" in connection.get("endpoint_url", "googleapis")
     ):
@@ -196,8 +213,3 @@ def _bandwidth(engine: Engine, info: FileInfo, latency: float) -> Result:
 
 def _graded(check: str, found: str, is_poor: bool, figures: Mapping[str, float]) -> Result:
     return Result(check, "warning" if is_poor else "ok", found, _NEARER * is_poor, figures)
-
-
-def _failure(check: str, error: OSError) -> Result:
-    fix = _FIXES.get(code_of(error), _UNREACHABLE)
-    return Result(check, "failed", error.strerror or str(error), fix)

@@ -15,13 +15,15 @@ def doctor(
     as_json: _options.Json = False,
     token: _options.Token = None,
     endpoint_url: _options.Endpoint = None,
+    option: _options.Option = None,
 ) -> None:
     """Check credentials, access, speed, cache folder and pinned memory. Exits with 1 on a fault."""
     from cisternfs._checkup import examine
 
     os.environ.pop("GCS_READ_CACHE_TRACE", None)  # These reads are not the job's.
     results = []
-    for each in examine(url, _options.storage_options(url, token, endpoint_url)):
+    options = _options.storage_options(url, token, endpoint_url) | _options.parse_options(option)
+    for each in examine(url, options):
         results.append(each)
         if not as_json:
             typer.echo(f"{each.status:<9}{each.check:<15}{printable(each.found)}")

@@ -1,0 +1,42 @@
+"""`cisternfs doctor` and `cisternfs tune` at URLs that are not Google's."""
+
+import json
+import subprocess
+import sys
+
+
+def cisternfs(*arguments):
+    program = "import sys; sys.modules['torch'] = None; from cisternfs.cli import main; main()"
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def options(given):
+    return [f"--option={name}={json.dumps(value)}" for name, value in given.items()]
+
+
+def test_doctor_takes_the_backends_options(s3, s3_options):
+    s3.pipe("models/doctor/f", b"abc")
+    done = cisternfs("doctor", "s3://models/doctor", *options(s3_options))
+    assert (done.returncode, "read s3://models/doctor/f" in done.stdout) == (0, True), done.stderr
+
+
+def test_doctor_gives_no_advice_about_gcs_for_another_store(web):
+    for status in (401, 403, 418):
+        web.faults.append(status)
+        done = cisternfs("doctor", f"http://{web.host}/f", "--json")
+        (failed,) = (each for each in json.loads(done.stdout) if each["status"] == "failed")
+        assert f"HTTP {status}" in failed["found"]
+        assert "--option" in failed["fix"]
+        assert not any(word in failed["fix"] for word in ("gcloud", "roles/", "STORAGE_EMULATOR"))
+
+
+def test_tune_takes_the_backends_options_and_a_chained_url(s3, s3_options, tmp_path, monkeypatch):
+    s3.pipe("models/tune/f", b"abc")
+    with monkeypatch.context() as traced:
+        traced.setenv("GCS_READ_CACHE_TRACE", str(tmp_path))
+        assert cisternfs("cat", "s3://models/tune/f", *options(s3_options)).stdout == "abc"
+    s3.put_file(str(next(tmp_path.glob("*.ctrace"))), "models/tune/job.ctrace")
+    done = cisternfs("tune", "cistern::s3://models/tune", "--json", *options(s3_options))
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["trace"]["read_bytes"] == 3
