@@ -68,15 +68,24 @@ def _folders(given: list[str] | None) -> list[str]:
     )
 
 
+def _with_network(figures: Mapping[str, float]) -> Mapping[str, float]:
+    """Only the GCS plugin counts what it receives. For others, it is what the disk did not give."""
+    filled = collections.defaultdict(float, figures)
+    missed = filled["fetched_bytes"] - filled["disk_hit_bytes"]
+    filled["bytes_received"] = max(filled["bytes_received"], missed)
+    return filled
+
+
 def _rows(
     counts: Mapping[str, int], totals: Mapping[str, float], rates: Mapping[str, float]
 ) -> list[list[str]]:
     from cisternfs._words import count, seconds, size
 
-    total = collections.defaultdict(float, totals)
+    total, rates = _with_network(totals), rates and _with_network(rates)
+    requests = f" in {count(total['requests'], 'request')}" if "requests" in totals else ""
 
     def amount(name: str) -> str:
-        return size(total[name]) + (f" ({size(rates[name])}/s)" if name in rates else "")
+        return size(total[name]) + (f" ({size(rates[name])}/s)" if rates else "")
 
     waits = (
         f"{label} {seconds(total[f'wait_{cause}_seconds'])}" for cause, label in _CAUSES.items()
@@ -86,7 +95,7 @@ def _rows(
         ["read", f"{amount('read_bytes')} in {count(total['reads'], 'read')}"],
         ["from RAM", f"{total['hit_rate']:.1%}, holding {size(total['cached_bytes'])}"],
         ["from disk", amount("disk_hit_bytes")],
-        ["from network", f"{amount('bytes_received')} in {count(total['requests'], 'request')}"],
+        ["from network", amount("bytes_received") + requests],
         [
             "read ahead",
             f"{size(total['read_ahead_bytes'])}, wasting {size(total['wasted_read_ahead_bytes'])}",

@@ -1,10 +1,12 @@
 """Any plugin gets everything. Each step is a new process, which finds the plugins as users' do."""
 
+import io
 import json
 import os
 import re
 import subprocess
 import sys
+import tarfile
 
 import numpy as np
 import pytest
@@ -83,18 +85,42 @@ for scheme, folder in stores.items():
     run("ls", folder)
 """
 
+SHARDS = """
+import json, sys
+from cisternfs.data import ShardDataset
+from torch.utils.data import DataLoader
+
+for scheme, (folder, options) in json.loads(sys.argv[1]).items():
+    dataset = ShardDataset(f"{folder}/*.tar", shuffle=True, storage_options=options)
+    workers = DataLoader(dataset, None, num_workers=2, multiprocessing_context="fork")
+    for samples in (dataset, workers):
+        print(json.dumps(sorted([each["__key__"], each["bin"].hex()] for each in samples)))
+"""
+
+MAIN = "from cisternfs.cli import main; main()"
+
 
 @pytest.fixture
-def stores(mount_library, sqlite_site, s3, s3_options, web, tmp_path, monkeypatch):
+def put(sqlite_site, s3, web, tmp_path, monkeypatch):
+    """Put a file in the folder of each of `stores`."""
+    monkeypatch.syspath_prepend(sqlite_site)
+    sqlite = Filesystem(Registry().plugin_for("sqlite"))
+
+    def everywhere(name, data):
+        (web.root / name).write_bytes(data)
+        s3.pipe(f"models/{tmp_path.name}/{name}", data)
+        with sqlite.new_writable_file(f"{tmp_path}/files.db/{name}") as file:
+            file.append(data)
+
+    return everywhere
+
+
+@pytest.fixture
+def stores(put, mount_library, sqlite_site, s3_options, web, tmp_path, monkeypatch):
     """For each scheme, a folder that holds the model, and the options that reach it."""
     monkeypatch.setenv("CISTERNFS_PLUGINS", str(mount_library))
     monkeypatch.setenv("PYTHONPATH", str(sqlite_site), prepend=os.pathsep)
-    monkeypatch.syspath_prepend(sqlite_site)
-    (web.root / "model.safetensors").write_bytes(MODEL_BYTES)
-    s3.pipe(f"models/{tmp_path.name}/model.safetensors", MODEL_BYTES)
-    sqlite = Filesystem(Registry().plugin_for("sqlite"))
-    with sqlite.new_writable_file(f"{tmp_path}/files.db/model.safetensors") as file:
-        file.append(MODEL_BYTES)
+    put("model.safetensors", MODEL_BYTES)
     return {
         "mount": ("mount://www", {"root": str(tmp_path)}),
         "sqlite": (f"sqlite://{tmp_path}/files.db", {}),
@@ -137,7 +163,30 @@ def test_gfile_datasets_commands_and_tuner_serve_every_scheme(stores, tmp_path, 
     assert listed.splitlines() == [f"{folder}/model.safetensors" for folder in folders.values()]
     for scheme in stores:
         assert (tmp_path / "out" / scheme / "model.safetensors").read_bytes() == MODEL_BYTES
-    report = python("from cisternfs.cli import main; main()", "tune", tmp_path / "traces")
+    report = python(MAIN, "tune", tmp_path / "traces")
     assert "export GCS_READ_CACHE_BLOCK_SIZE_MB=" in report
     read_mib = float(re.match(r"\d+ reads of ([\d.]+) MiB", report)[1])
     assert read_mib > len(stores) * len(MODEL_BYTES) / 2**20
+
+
+def test_shards_stream_from_every_scheme_and_into_forked_workers(stores, put):
+    samples = {f"{n:02}": np.random.default_rng(n).bytes(100 + n) for n in range(30)}
+    for number in range(3):
+        with tarfile.open(fileobj=(shard := io.BytesIO()), mode="w") as archive:
+            for key in list(samples)[number::3]:
+                member = tarfile.TarInfo(f"{key}.bin")
+                member.size = len(samples[key])
+                archive.addfile(member, io.BytesIO(samples[key]))
+        put(f"{number}.tar", shard.getvalue())
+    epochs = map(json.loads, python(SHARDS, json.dumps(stores)).splitlines())
+    assert list(epochs) == [[[key, data.hex()] for key, data in samples.items()]] * 2 * len(stores)
+
+
+def test_live_figures_count_what_every_scheme_fetched(stores, tmp_path, monkeypatch):
+    monkeypatch.setenv("GCS_READ_CACHE_DIR", str(tmp_path / "tier"))
+    for process in ("first", "second"):
+        python(LOAD, json.dumps(stores), tmp_path / process)
+    shown = python(MAIN, "stats")
+    for source in ("network", "disk"):
+        mib = float(re.search(rf"from {source} +([\d.]+) ", shown)[1])
+        assert mib == pytest.approx(len(stores) * len(MODEL_BYTES) / 2**20, rel=0.1), shown
