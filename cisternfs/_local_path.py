@@ -27,6 +27,8 @@ def local_path(
     All of a user's processes share one copy. It counts in the disk cache's cap, and is not evicted
     while in use. A local path is given back as it is.
     """
+    if not os.fspath(url):
+        raise ValueError("the URL is empty")
     engine, path = resolve(url, storage_options)
     if engine.cache.backend.plugin.name == registry.plugin_for("file").name:
         engine.files.stat(path)

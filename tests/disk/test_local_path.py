@@ -60,6 +60,8 @@ def test_a_local_path_is_given_back_and_a_missing_one_raises(tier, tmp_path):
     for missing in (cisternfs.local_path(tmp_path / "no"), local(tier, "no")):
         with pytest.raises(FileNotFoundError), missing:
             pass
+    with pytest.raises(ValueError, match="empty"), cisternfs.local_path(""):
+        pass
 
 
 @pytest.mark.parametrize("tier_on", [True, False])
