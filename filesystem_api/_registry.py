@@ -98,11 +98,7 @@ class Registry:
                 self.find(scheme)
             except PluginError as error:
                 refusals[str(error)] = error
-        for path in _configured_libraries():
-            try:
-                self._load_configured(path)
-            except PluginError as error:
-                refusals[str(error)] = error
+        refusals |= {str(error): error for error in self._load_libraries()}
         found = {id(entry.plugin): entry for _, entry in sorted(self._plugins.items())}
         return list(found.values()), list(refusals.values())
 
@@ -142,8 +138,8 @@ class Registry:
             self._add(plugin, _BUILT_IN, declared_by=_BUILT_IN)
         elif points := _own_entry_points().get(scheme) or self._entry_points().get(scheme):
             self._load_entry_point(scheme, points)
-        else:
-            self._load_libraries()
+        elif (refusals := self._load_libraries()) and scheme not in self._plugins:
+            raise refusals[0]  # That library may have been the one for this scheme.
 
     def _load_entry_point(self, scheme: str, points: list["EntryPoint"]) -> None:
         origin = _describe(points[0])
@@ -158,9 +154,15 @@ class Registry:
             raise PluginError(f"{origin}: is declared for {scheme}:// but serves {plugin.schemes}")
         self._add(plugin, origin, declared_by=points[0].value)
 
-    def _load_libraries(self) -> None:
+    def _load_libraries(self) -> list[PluginError]:
+        """Load each that can be loaded, and return the refusals of the others."""
+        refusals = []
         for path in _configured_libraries():
-            self._load_configured(path)
+            try:
+                self._load_configured(path)
+            except PluginError as error:
+                refusals.append(error)
+        return refusals
 
     def _load_configured(self, path: str) -> None:
         try:

@@ -158,6 +158,14 @@ def test_broken_library_in_the_variable_spares_other_plugins(library, tmp_path, 
     assert sum("gone.so" in str(refusal) for refusal in refusals) == 1
 
 
+@pytest.mark.parametrize("value", ["{gone}:{sound}", "{sound}:{gone}"])
+def test_broken_library_does_not_fail_the_first_use_of_a_sound_one(
+    library, tmp_path, monkeypatch, value
+):
+    monkeypatch.setenv("CISTERNFS_PLUGINS", value.format(gone=tmp_path / "gone.so", sound=library))
+    assert Registry().plugin_for("probe").version == "0.3"
+
+
 def test_values_reach_c_and_come_back(plugin, log):
     fs = Filesystem(plugin, {"text": "é", "number": 2, "flag": True, "path": Path("/a")})
     assert log() == "text=é;number=2;flag=true;path=/a;"
