@@ -136,6 +136,10 @@ def _store(url: str, options: Mapping[str, Any]) -> Iterator[Result]:
     except OSError as error:
         if code_of(error) is Code.UNAUTHENTICATED:
             yield failure("credentials", error)
+        elif code_of(error) is Code.TRANSCODED:
+            yield Result("credentials", "ok", who)
+            yield Result("access", "ok", "the object is only sent whole, and inflated")
+            yield Result("bandwidth", "skipped", "measuring it takes an object that is not gzip")
         else:
             answered = code_of(error) in (Code.PERMISSION_DENIED, Code.NOT_FOUND)
             yield Result("credentials", "ok" if answered else "skipped", who)
@@ -181,7 +185,7 @@ def _largest_file(engine: Engine, path: str) -> FileInfo | None:
         listing = engine.files.list(found[0].path, ListOptions(recursive=True))
         found = list(itertools.islice(listing, _MOST_LISTED))
     files = [each for each in found if each.size and not each.is_directory]
-    return max(files, key=lambda each: each.size, default=None)
+    return max(files, key=lambda each: (not each.encoding, each.size), default=None)
 
 
 def _timed_read(engine: Engine, info: FileInfo, length: int, parallel: bool = False) -> float:

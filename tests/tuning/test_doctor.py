@@ -1,3 +1,5 @@
+import gzip
+import random
 import socket
 
 import pytest
@@ -32,6 +34,19 @@ def test_it_measures_the_store_and_writes_nothing(doctor, gcs_emulator, monkeypa
     assert found["bandwidth"]["figures"]["connection_rate"] > 0
     assert (found["cache folder"]["status"], found["pinned memory"]["status"]) == ("ok", "skipped")
     assert {each.method for each in gcs_emulator.log()} == {"GET"}
+
+
+@pytest.mark.parametrize("content_type", ["text/plain", "application/gzip"])
+def test_a_gzip_encoded_object_is_no_fault(doctor, gcs_emulator, gcs_bucket, content_type):
+    stored = gzip.compress(random.Random(0).randbytes(MIB))
+    gcs_emulator.put(gcs_bucket, "z", stored, content_encoding="gzip", content_type=content_type)
+    status, found = doctor("/z")
+    assert (status, found["access"]["status"]) == (0, "ok")
+
+
+def test_a_misspelt_option_is_found(doctor):
+    status, found = doctor("/a", "-o", "tokenn=anon")
+    assert (status, "did you mean 'token'" in found["settings"]["found"]) == (1, True)
 
 
 def test_a_distant_store_is_a_warning(doctor, gcs_emulator):
