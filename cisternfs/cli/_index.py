@@ -1,7 +1,7 @@
 """`cisternfs index`: count the samples of shards once, so that ranks need not."""
 
 import json
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -35,7 +35,11 @@ def index(
     from cisternfs.data._index import open_index, scan, write_index
     from cisternfs.data._records import MAX_RECORD_BYTES, Shards, choose_format
 
-    source = Source(urls, _options.storage_options(urls[0], token, endpoint_url))
+    options: dict[str, Any] = {}
+    for url in urls:
+        options |= _options.storage_options(url, token, endpoint_url)
+    output_options = _options.storage_options(output, token, endpoint_url)
+    source = Source(urls, options)
     source.leave_out(output)
     format = choose_format(source.files, format)
     if format == "files":
@@ -47,7 +51,7 @@ def index(
     size = sum(file.size for file in source.files)
     counts: list[Count] = []
     # Opened first, so that a bad destination shows before a scan that may take hours.
-    with open_index(output, source.storage_options) as out, byte_progress() as progress:
+    with open_index(output, output_options) as out, byte_progress() as progress:
         task = progress.add_task("counting", total=size)
 
         def note(file: int, count: "Count") -> None:

@@ -4,6 +4,7 @@ The file is JSON, and docs/datasets.md describes it.
 """
 
 import contextlib
+import errno
 import json
 import logging
 import posixpath
@@ -88,6 +89,9 @@ def open_index(url: Url, storage_options: dict[str, Any]) -> WritableFile:
     """Return a writer that replaces nothing but an older index."""
     engine, path = resolve(url, storage_options)
     with contextlib.suppress(FileNotFoundError):
+        # In a bucket, an object of a folder's name would be read in place of the folder's shards.
+        if engine.files.stat(path).is_directory:
+            raise IsADirectoryError(errno.EISDIR, "is a directory", engine.files.url(path))
         head = engine.open(path).read_bytes(0, 100)
         if head and _KIND.encode() not in head:
             problem = "this is not an index, so it is left as it is"
