@@ -44,6 +44,8 @@ class Source:
 
     def __init__(self, urls: Urls, storage_options: Mapping[str, Any] | None) -> None:
         listed = [urls] if isinstance(urls, str | os.PathLike) else list(urls)
+        if isinstance(urls, set | frozenset):  # Each rank would iterate it in another order.
+            listed.sort(key=os.fspath)
         if not listed:
             raise ValueError("the list of URLs is empty")
         self.storage_options = dict(storage_options or {})
