@@ -24,6 +24,16 @@ _PARALLEL_HEADS = 512
 _MOST_GAP_BYTES = 4 << 10
 _AHEAD_PER_CONNECTION = 4  # Samples, so that a connection never waits for the next batch's turn.
 
+# Raw tokens can start with any bytes, so it takes both the suffix and these to refuse a file.
+_PACKED = {
+    "npz": b"PK\x03\x04",
+    "zip": b"PK\x03\x04",
+    "gz": b"\x1f\x8b",
+    "bz2": b"BZh",
+    "xz": b"\xfd7zXZ",
+    "zst": b"\x28\xb5\x2f\xfd",
+}
+
 
 class _Layout(NamedTuple):
     dtype: np.dtype[Any]
@@ -201,6 +211,9 @@ def _layout(
     """The content decides, since raw token files are often named `.npy`."""
     size = reader.size()
     if not head.startswith(_npy.MAGIC):
+        magic = _PACKED.get(file.path.rpartition(".")[2].lower())
+        if magic and head.startswith(magic):
+            raise FormatError("it is compressed or an archive, so it has no rows: unpack it first")
         if dtype is None:
             raise FormatError("it is not in the .npy format; for a raw array, give its dtype")
         if size % dtype.itemsize:
@@ -216,4 +229,7 @@ def _layout(
         raise FormatError("it is in Fortran order: save numpy.ascontiguousarray of it")
     if dtype is not None and dtype.base.newbyteorder("=") != stored.newbyteorder("="):
         raise FormatError(f"it holds {stored}, not {dtype}; to convert samples, use transform")
-    return _Layout(stored, tuple(view.shape[1:]), view.offset, view.shape[0])
+    row_shape = tuple(view.shape[1:])
+    if dtype is not None and dtype.shape and dtype.shape != row_shape:
+        raise FormatError(f"its rows have the shape {row_shape}, not {dtype.shape}")
+    return _Layout(stored, row_shape, view.offset, view.shape[0])

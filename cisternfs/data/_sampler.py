@@ -107,11 +107,13 @@ class ArraySampler:
     def seek(self, samples: int, epoch: int = 0) -> int:
         """Start the next pass after this many samples, over all ranks, from the start of `epoch`.
 
-        Returns the epoch that they end in.
+        Returns the epoch that they end in, which replaces one that `set_epoch` chose.
         """
         length = len(self) * self._ranks.world_size
         epochs, samples = divmod(whole_number("samples", samples), length)
         self._loaded = _Position(whole_number("epoch", epoch) + epochs, samples)
+        if self._chosen is not None:
+            self._chosen = self._loaded.epoch
         return self._loaded.epoch
 
     def state_dict(self) -> dict[str, Any]:

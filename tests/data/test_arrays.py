@@ -1,3 +1,4 @@
+import gzip
 import io
 import pickle
 
@@ -65,13 +66,23 @@ def test_windows_stay_within_one_file(bucket, stride, options):
         (npy(np.arange(4))[:-1], {}, "ends at byte"),
         (npy(np.arange(4)), {"window": 5}, "takes 5 rows, but the longest array has 4"),
         (npy(np.arange(4)), {"stride": 0}, "stride is 0"),
+        (npy(np.arange(4)), {"dtype": ("int64", (2,))}, r"rows have the shape \(\), not \(2,\)"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_arrays_are_explained(bucket, data, options, message):
     urls = [bucket.put("0.npy", npy(np.arange(4))), bucket.put("1.npy", data)]
     with pytest.raises(ValueError, match=message):
         ArrayDataset(urls, **options)
+
+
+def test_an_archive_is_not_taken_for_raw_tokens(bucket):
+    np.savez(archive := io.BytesIO(), np.arange(4))
+    zipped = gzip.compress(bytes(100))
+    for name, data in [("a.npz", archive.getvalue()), ("a.bin.gz", zipped)]:
+        with pytest.raises(ValueError, match=f"{name}: .*unpack"):
+            ArrayDataset(bucket.put(name, data), dtype="uint8")
+    assert len(ArrayDataset(bucket.put("a.bin", zipped), dtype="uint8")) == len(zipped)
 
 
 def test_a_batch_is_requested_at_once_and_exactly(bucket, tokens):
@@ -125,6 +136,16 @@ def test_one_global_count_resumes_at_any_world_size(tokens):
         assert list(sampler) == order[600 + rank :: 4]
     with pytest.raises(ValueError, match=r"another .* seed"):
         tokens.sampler(seed=1).load_state_dict(whole.state_dict())
+
+
+@pytest.mark.parametrize("earlier", [0, 5])
+def test_a_seek_replaces_the_epoch_that_was_set_before(tokens, earlier):
+    sampler = tokens.sampler()
+    sampler.set_epoch(1)
+    order = list(sampler)
+    sampler.set_epoch(earlier)
+    assert sampler.seek(600, epoch=1) == 1
+    assert list(sampler) == order[600:]
 
 
 @given(st.integers(1, 20_000), st.integers(0, 2**64 - 1))
