@@ -83,7 +83,7 @@ class DeviceLoader:
         # An iterator cannot start again, so what was prefetched from one is kept for the next loop.
         one_shot = isinstance(self.batches, Iterator)
         if not (one_shot and feeder is not None and feeder.is_open):
-            self._end_pass()
+            self._end_pass("another pass over the same loader")
             source = iter(self.batches)  # In this thread, since it may fork workers.
             self._state = _snapshot(self.batches)
             stager = Stager(self._device, self._budget_bytes)
@@ -113,7 +113,7 @@ class DeviceLoader:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._require_stateful()
         check_state(state_dict, _KIND, {"batches": object})
-        self._end_pass()
+        self._end_pass("load_state_dict")
         self.batches.load_state_dict(copy.deepcopy(state_dict["batches"]))  # type: ignore[attr-defined]
         self._state = copy.deepcopy(state_dict["batches"])
 
@@ -135,8 +135,10 @@ class DeviceLoader:
                 "use torchdata's StatefulDataLoader"
             )
 
-    def _end_pass(self) -> None:
+    def _end_pass(self, cause: str) -> None:
         if self._feeder is not None:
+            if self._feeder.is_open:
+                self._feeder.displaced_by = cause
             self._feeder.close()
             self._feeder.thread.join()  # The source must not be in use.
             self._feeder = None
@@ -153,7 +155,7 @@ class DeviceLoader:
                 try:
                     if error is not None:
                         raise error
-                    return
+                    break
                 finally:
                     del error  # Or a cycle through its traceback keeps the source's workers alive.
             batch = [feeder.stager.hand_over(staged)]
@@ -167,6 +169,8 @@ class DeviceLoader:
             note_batch(waited, busy)
             left_at = now
             yield batch.pop()
+        if feeder.displaced_by:  # To end in silence would cut this rank's epoch short.
+            raise RuntimeError(f"this pass over a DeviceLoader was ended by {feeder.displaced_by}")
 
 
 def _snapshot(batches: Any) -> Any:
@@ -183,6 +187,7 @@ class _Feeder:
     def __init__(self, batches: Any, source: Iterator[Any], stager: Stager, prefetch: int) -> None:
         self.stager = stager
         self.is_open = True
+        self.displaced_by: str | None = None
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._room = threading.Semaphore(prefetch)

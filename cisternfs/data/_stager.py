@@ -138,9 +138,12 @@ def _as_tensor(array: Any) -> Any:
         return array
     torch = import_torch("a tensor")
     array = np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"])
+    if min(array.strides, default=0) < 0:  # A flipped axis of length 1 still counts as contiguous.
+        array = array.copy()
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    # Of numpy's two types for uint64, torch knows one.
+    return torch.from_numpy(array.view(np.uint64) if array.dtype.char == "Q" else array)
 
 
 def _mapped(value: Any, move: Callable[[Any], Any], depth: int = 0) -> Any:
@@ -166,8 +169,13 @@ def _rebuilt(value: Any, items: dict[Any, Any]) -> Any:
     if isinstance(value, list | tuple):
         return getattr(value, "_make", type(value))(items.values())
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        with contextlib.suppress(TypeError):
+            return type(value)(items)  # type: ignore[call-arg]
         return items
     clone = copy.copy(value)
+    if isinstance(clone, MutableMapping) and not isinstance(clone, dict):
+        attributes = getattr(clone, "__dict__", {})  # One may hold the items, for both objects.
+        attributes.update({k: v.copy() for k, v in attributes.items() if isinstance(v, dict)})
     for key, item in items.items():
         if isinstance(clone, MutableMapping):
             clone[key] = item

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import threading
 import time
+import types
 
 import numpy as np
 import pytest
@@ -25,6 +26,28 @@ DELAY_CYCLES = 20_000_000  # About 10 ms.
 class Frozen:
     values: torch.Tensor
     name: str
+
+
+class Wrapper(collections.abc.MutableMapping):
+    """A shallow copy of it shares its items."""
+
+    def __init__(self, items):
+        self.inner = dict(items)
+
+    def __getitem__(self, key):
+        return self.inner[key]
+
+    def __setitem__(self, key, value):
+        self.inner[key] = value
+
+    def __delitem__(self, key):
+        del self.inner[key]
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return len(self.inner)
 
 
 @pytest.fixture(params=["double", pytest.param("cuda", marks=needs_cuda)])
@@ -74,6 +97,37 @@ def test_nested_batches_keep_their_shape_and_values(device):
     assert moved["pair"].left.dtype == torch.uint16 and moved["pair"].left.tolist() == [5, 3, 1]
     assert moved["pair"].right is batch["pair"].right
     assert moved["frozen"].name == "name" and torch.equal(moved["frozen"].values.cpu(), base)
+
+
+@pytest.mark.parametrize("kind", [Wrapper, types.MappingProxyType, collections.UserDict])
+def test_a_mapping_keeps_its_type_and_the_original_is_unchanged(kind):
+    batch = kind({"x": (array := np.arange(3))})
+    (moved,) = DeviceLoader([batch], "cpu")
+    assert type(moved) is kind and torch.equal(moved["x"], torch.arange(3))
+    assert batch["x"] is array
+
+
+@pytest.mark.parametrize(
+    "array",
+    [np.arange(2).reshape(2, 1)[:, ::-1], np.arange(2, dtype=np.ulonglong)],
+    ids=["one channel, flipped", "unsigned long long"],
+)
+def test_arrays_that_torch_refuses_as_they_are_still_become_tensors(device, array):
+    (moved,) = DeviceLoader([array], device)
+    assert torch.is_tensor(moved) and moved.tolist() == array.tolist()
+
+
+@pytest.mark.parametrize("cause", ["another pass", "load_state_dict"])
+def test_a_pass_that_was_displaced_does_not_end_as_if_it_were_complete(cause):
+    loader = DeviceLoader(StatefulDataLoader(range(9)), "cpu")
+    epoch = iter(loader)
+    assert next(epoch) == 0
+    if cause == "another pass":
+        assert next(iter(loader)) == 0
+    else:
+        loader.load_state_dict(loader.state_dict())
+    with pytest.raises(RuntimeError, match=cause):
+        next(epoch)
 
 
 @pytest.mark.parametrize("staging_mb", [0, 0.25, 64])
