@@ -144,7 +144,10 @@ class Operation:
         if request.url.startswith(client.options.endpoint_url + "/"):
             request.headers += self._grant.headers
         request.interruptions = self._interruptions
-        return client.transport.send(request, self.scope)
+        reply = client.transport.send(request, self.scope)
+        if reply.body and succeeded(reply) and "alt=media" not in request.url:
+            reply.check_json()
+        return reply
 
     def retry(self, reply: Reply) -> None:
         """Return when it is time for the next attempt, or raise the error that `reply` means."""

@@ -116,14 +116,22 @@ def join(store: Store, target: Target, names: Sequence[str]) -> Resource:
         return resource
 
     def join_group(group: list[Resource], _: Scope) -> Resource:
-        return parts.stored(compose(store, parts.new(), group))
+        # A failure is raised once the others have ended, or their parts would outlive the cleaning.
+        try:
+            return {} if failures else parts.stored(compose(store, parts.new(), group))
+        except StatusError as error:
+            failures.append(error)
+            return {}
 
+    failures: list[StatusError] = []
     parts = Parts(store, target)
     sources = list(map_in_parallel(find, names, _WIDTH))
     try:
         while len(sources) > MOST_SOURCES:
             groups = [sources[i : i + MOST_SOURCES] for i in range(0, len(sources), MOST_SOURCES)]
             sources = list(map_in_parallel(join_group, groups, _WIDTH))
+            if failures:
+                raise failures[0]
         return compose(store, target, sources)
     finally:
         parts.remove()

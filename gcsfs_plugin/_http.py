@@ -1,5 +1,6 @@
 """One HTTP request and its reply."""
 
+import contextlib
 import enum
 import io
 import json
@@ -89,6 +90,7 @@ class Reply:
     """What came back, in part if `failure` is set."""
 
     __slots__ = (
+        "_document",
         "_head",
         "_lowered",
         "body",
@@ -114,6 +116,7 @@ class Reply:
         """With `Request.out` set, only the start of an error's text."""
         self.length = length
         """Bytes of body received."""
+        self._document: Any = None
         self.curl_code = 0
         self.failure = ""
         self.interruption: Interruption | None = None
@@ -128,13 +131,20 @@ class Reply:
             at = self._lowered.find(key, end)
         return values[1:]
 
+    def check_json(self) -> None:
+        """Fail a reply that calls itself JSON and is not, so that it is asked for again."""
+        if self.header("content-type").startswith("application/json") and self._parsed() is None:
+            self.failure = f"the server's reply is damaged JSON: {self.body[:80]!r}"
+
     def json(self) -> dict[str, Any]:
-        try:
-            document = json.loads(self.body)
-        except (ValueError, RecursionError):
-            document = None
-        if not isinstance(document, dict):
+        if not isinstance(document := self._parsed(), dict):
             raise StatusError(
                 Code.INTERNAL, f"the server's reply is not a JSON object: {self.body[:80]!r}"
             )
         return document
+
+    def _parsed(self) -> Any:
+        if self._document is None:
+            with contextlib.suppress(ValueError, RecursionError):
+                self._document = json.loads(self.body)
+        return self._document

@@ -6,9 +6,10 @@ looks first, and from then on requires the generation that it saw. Every attempt
 same idempotency token, to which GCS usually replays its first answer.
 """
 
+import contextlib
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fastcrc.crc32 import iscsi as crc32c_of
@@ -18,6 +19,7 @@ from gcsfs_plugin._client import Operation, Resource, succeeded, to_json
 from gcsfs_plugin._errors import HttpError, error_for, explanation
 from gcsfs_plugin._http import Headers, Reply, Request
 from gcsfs_plugin._resources import (
+    PART_PREFIX,
     bucket_path,
     decode_crc32c,
     encode_crc32c,
@@ -148,6 +150,29 @@ def publish(
     Returns the new resource, or the reply of a rewrite that is not done.
     """
     operation = Operation(store, scope)
+    with admitting_doubt(operation, target):
+        return _publish(store, operation, target, content, request)
+
+
+@contextlib.contextmanager
+def admitting_doubt(operation: Operation, target: Target) -> Iterator[None]:
+    """If the server stays out of reach after a lost reply, say that the write may stand."""
+    try:
+        yield
+    except StatusError as error:
+        unreachable = error.code in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED)
+        if unreachable and operation.uncertain and not target.name.startswith(PART_PREFIX):
+            error.message += "; the write may have been carried out"
+        raise
+
+
+def _publish(
+    store: Store,
+    operation: Operation,
+    target: Target,
+    content: Content,
+    request: Callable[[Operation, str | None], Request],
+) -> Resource:
     token, generation = idempotency_token(), target.guard
     started, damaged = time.monotonic(), 0
     while True:

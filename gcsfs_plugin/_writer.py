@@ -5,12 +5,15 @@ written: in parallel parts where the bucket suits them, or else as one resumable
 is parts composed onto the object, or failing that the whole object written again.
 """
 
+import dataclasses
+
 from fastcrc.crc32 import iscsi as crc32c_of
 
 from filesystem_api import Code, StatusError, WriteOptions, buffers
+from gcsfs_plugin._appends import extension_of, marked_extension, marks_of, new_mark
 from gcsfs_plugin._chunks import Chunk, WriteBudget
 from gcsfs_plugin._client import Resource
-from gcsfs_plugin._composed import ComposedUpload, extension_of
+from gcsfs_plugin._composed import ComposedUpload
 from gcsfs_plugin._parts import FREELY_DELETED_CLASSES, suits_parts
 from gcsfs_plugin._publish import Content, content_of, upload
 from gcsfs_plugin._reader import Reader
@@ -31,6 +34,7 @@ class Writer:
         self._size = 0
         self._chunk = Chunk(budget, options.size_hint or 0)
         self._upload: Upload | None = None
+        self._mark: str | None = None  # Of an append that writes the whole object again.
 
     def append(self, data: memoryview) -> None:
         if not data.nbytes:
@@ -57,6 +61,12 @@ class Writer:
             else:
                 self._upload.finish(self._chunk)
         except StatusError as error:
+            if self._mark and error.code in (Code.ABORTED, Code.ALREADY_EXISTS):
+                # What is in our way may be a later append on top of ours, whose reply was lost.
+                live = self._store.find_object(self._target.bucket, self._target.name)
+                if self._mark in marks_of(live):
+                    self.abort()
+                    return
             if not self._appending or error.code is not Code.ALREADY_EXISTS:
                 raise
             if self._size:
@@ -97,9 +107,15 @@ class Writer:
         store, asked = self._store, self._target
         live = store.find_object(asked.bucket, asked.name)
         self._target = extension_of(live, asked)
-        if self._suits_parts():
-            self._upload = ComposedUpload(store, asked, appending=True)
-        elif live is not None:
+        # A compose needs all its sources in one storage class.
+        joinable = (live or {}).get("storageClass", "STANDARD") in FREELY_DELETED_CLASSES
+        if joinable and self._suits_parts():
+            encrypted = dataclasses.replace(asked, kms_key_name=self._target.kms_key_name)
+            self._upload = ComposedUpload(store, encrypted, appending=True)
+            return
+        self._mark = new_mark()
+        self._target = marked_extension(live, asked, self._mark)
+        if live is not None:
             self._copy(live)
 
     def _copy(self, live: Resource) -> None:

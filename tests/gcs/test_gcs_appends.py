@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from filesystem_api import Code, WriteOptions, code_of
+from gcsfs_plugin._client import Operation
 
 DATA = random.Random(1).randbytes(700_000)
 
@@ -29,7 +30,9 @@ def test_append_of_as_many_parts_as_one_compose_takes(make_bucket):
     assert bucket.names() == ["log"]
 
 
-@pytest.mark.parametrize("fault", ["lose-reply", "apply-then-return-503", "return-503"])
+@pytest.mark.parametrize(
+    "fault", ["lose-reply", "apply-then-return-503", "return-503", "return-short-body"]
+)
 @pytest.mark.parametrize("before", [b"", b"old"])
 def test_retried_append_is_applied_once(bucket, fault, before):
     if before:
@@ -55,7 +58,7 @@ def test_without_compose_the_object_is_written_again(make_bucket, before):
     bucket.put("log", before, metadata={"run": "7"})
     bucket.write("log", b"new", append=True)
     assert bucket.stored("log") == before + b"new"
-    assert bucket.resource("log")["metadata"] == {"run": "7"}
+    assert bucket.fs.stat(bucket.path("log")).details["metadata"] == {"run": "7"}
     assert bucket.requests("compose") == []
 
 
@@ -80,3 +83,71 @@ def test_plain_bytes_are_not_appended_to_a_gzip_object(bucket):
     encoded = WriteOptions(attributes={"content_encoding": "gzip"})
     bucket.write("log", gzip.compress(b"two"), encoded, append=True)
     assert gzip.decompress(bucket.stored("log")) == b"onetwo"
+
+
+def before_next_retry(monkeypatch, action):
+    """Run `action` once, between the next failed attempt and its retry."""
+    retry = Operation.retry
+
+    def interleaved(operation, reply):
+        monkeypatch.setattr(Operation, "retry", retry)
+        action()
+        retry(operation, reply)
+
+    monkeypatch.setattr(Operation, "retry", interleaved)
+
+
+@pytest.mark.parametrize("before", [b"", b"old"])
+def test_without_compose_an_equal_append_is_not_taken_for_ours(make_bucket, monkeypatch, before):
+    bucket = make_bucket(append_mode="replace")
+    if before:
+        bucket.put("log", before)
+    bucket.emulator.inject("upload", "return-503")
+    before_next_retry(monkeypatch, lambda: bucket.write("log", b"x", append=True))
+    with pytest.raises(OSError, match="someone else"):
+        bucket.write("log", b"x", append=True)
+    assert bucket.stored("log") == before + b"x"
+
+
+@pytest.mark.parametrize("mode", ["compose", "replace"])
+@pytest.mark.parametrize("before", [b"", b"old"])
+def test_append_whose_reply_is_lost_is_found_behind_a_later_one(
+    make_bucket, monkeypatch, mode, before
+):
+    bucket = make_bucket(append_mode=mode)
+    if before:
+        bucket.put("log", before)
+    bucket.emulator.configure(replay_idempotent=False)
+    bucket.emulator.inject(["upload", "compose"], "lose-reply", name="log")
+    before_next_retry(monkeypatch, lambda: bucket.write("log", b"2", append=True))
+    bucket.write("log", b"1", append=True)
+    assert bucket.stored("log") == before + b"12"
+
+
+@pytest.mark.parametrize("mode", ["compose", "replace"])
+def test_append_that_cannot_learn_its_fate_says_so(make_bucket, monkeypatch, mode):
+    bucket = make_bucket(append_mode=mode, max_retries=2)
+    bucket.put("log", b"old")
+    bucket.emulator.inject(["upload", "compose"], "lose-reply", name="log")
+    before_next_retry(
+        monkeypatch, lambda: bucket.emulator.inject("*", "return-503", name="log", forever=True)
+    )
+    with pytest.raises(ConnectionError, match="may have been carried out"):
+        bucket.write("log", b"new", append=True)
+    assert bucket.stored("log") == b"oldnew"
+
+
+def test_parts_of_an_append_are_encrypted_like_the_object(bucket):
+    key = "projects/p/locations/l/keyRings/r/cryptoKeys/k"
+    bucket.put("log", b"old", kms_key_name=key + "/cryptoKeyVersions/1")
+    bucket.write("log", b"new", append=True)
+    assert [request.query.get("kmsKeyName") for request in bucket.requests("upload")] == [key]
+    assert bucket.resource("log")["kmsKeyName"] == key
+
+
+def test_append_can_move_a_cold_object_to_the_standard_class(bucket):
+    bucket.put("log", b"old", storage_class="NEARLINE")
+    options = WriteOptions(attributes={"storage_class": "STANDARD"})
+    bucket.write("log", b"new", options, append=True)
+    assert bucket.stored("log") == b"oldnew"
+    assert bucket.resource("log")["storageClass"] == "STANDARD"

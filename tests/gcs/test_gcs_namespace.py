@@ -1,3 +1,5 @@
+import itertools
+import time
 from urllib.request import urlopen
 
 import pytest
@@ -179,3 +181,27 @@ def test_raw_call_retries_only_what_is_safe(bucket):
     assert bucket.fs.control("call", "", arguments | {"method": "DELETE"}) is None
     with pytest.raises(OSError, match="missing a required argument: 'resource'"):
         bucket.fs.control("call", "", {"method": "GET"})
+
+
+def test_failed_compose_waits_for_its_other_parts_and_removes_them(bucket):
+    names = [f"p{i:02}" for i in range(40)]
+    fill(bucket, *names)
+    arguments = {"sources": [bucket.path(name) for name in names]}
+    for faults in itertools.permutations(["stall-for-0.1s+return-403", "stall-for-0.3s"]):
+        bucket.emulator.inject("compose", *faults)
+        with pytest.raises(PermissionError):
+            bucket.fs.control("compose", bucket.path("all"), arguments)
+        while None in [request.status for request in bucket.requests("compose")]:
+            time.sleep(0.01)
+        assert bucket.names() == names
+
+
+@pytest.mark.parametrize("fault", ["return-short-body", "return-long-body"])
+def test_damaged_json_is_asked_for_again_but_an_objects_own_is_left_alone(bucket, fault):
+    bucket.put("f", b'{"cut', content_type="application/json")
+    for operation in ("stat", "list", "rewrite"):
+        bucket.emulator.inject(operation, fault)
+    bucket.fs.copy_file(bucket.path("f"), None, bucket.path("g"))
+    assert len(list(bucket.fs.list(bucket.name, ListOptions(versions=True)))) == 2
+    media = {"method": "GET", "resource": f"b/{bucket.name}/o/f", "query": {"alt": "media"}}
+    assert bucket.fs.control("call", "", media) == b'{"cut'
