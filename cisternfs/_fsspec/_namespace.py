@@ -100,7 +100,11 @@ class NamespaceFileSystem(ReadingFileSystem):
         entries: list[Entry] = []
         for name in paths:
             self._engine.cache.forget(name)
-            pattern = is_pattern(self, name)
+        unclear = [name for name in paths if _listing.has_magic(name)]
+        verdicts = Crew(_WIDTH).map(functools.partial(is_pattern, self), unclear)
+        patterns = set(itertools.compress(unclear, verdicts))
+        for name in paths:
+            pattern = name in patterns
             if pattern or (recursive and not whole):
                 found = select(self, name, pattern, recursive and not whole, maxdepth)
                 if self.local_file:

@@ -5,13 +5,18 @@ pattern otherwise. Names that a listing gave are never expanded.
 """
 
 import collections
+import itertools
 import os
 import posixpath
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from cisternfs import _listing
 from cisternfs._fsspec._base import BaseFileSystem, check_depth
+from cisternfs._parallel import Crew
 from filesystem_api import Capability, Code, FileInfo, code_of, exception_for
+
+_PARALLEL_LOOKUPS = 32
 
 
 class Entry(NamedTuple):
@@ -29,7 +34,7 @@ class Step(NamedTuple):
 
 
 def is_many(path: Any) -> bool:
-    return isinstance(path, list | tuple | set)
+    return isinstance(path, Iterable) and not isinstance(path, str | bytes | os.PathLike)
 
 
 def is_pattern(fs: BaseFileSystem, path: Any) -> bool:
@@ -82,11 +87,14 @@ def plan(
 ) -> list[Step]:
     """Pair sources with targets by fsspec's rules for `copy`, `get` and `put`."""
     if is_many(path1) and is_many(path2):
-        return _paired([Entry(*source._locate(path, {})) for path in path1], target, path2)
+        steps = _paired([Entry(*source._locate(path, {})) for path in path1], target, path2)
+        return _with_contents(source, steps, target, maxdepth) if recursive else steps
     if is_many(path1):
-        entries = [
-            entry for path in path1 for entry in _required(source, path, recursive, maxdepth)
-        ]
+        paths = list(path1)
+        asks = recursive or any(_listing.has_magic(str(path)) for path in paths)
+        crew = Crew(_PARALLEL_LOOKUPS if asks else 1)
+        found = crew.map(lambda path: _required(source, path, recursive, maxdepth), paths)
+        entries = list(itertools.chain.from_iterable(found))
         folder = target._strip_protocol(path2)
         names = [posixpath.basename(entry.path.rstrip("/")) for entry in entries]
     else:
@@ -104,9 +112,9 @@ def plan(
         folder = target._strip_protocol(path2)
         if pattern:
             # With one match this is its folder, and with several, what they have in common.
-            paths = [entry.path.split("/") for entry in entries]
-            common = os.path.commonprefix(paths)  # noqa: RUF071 (these are lists of segments)
-            top = "/".join(common if len(paths) > 1 else common[:-1])
+            splits = [entry.path.split("/") for entry in entries]
+            common = os.path.commonprefix(splits)  # noqa: RUF071 (these are lists of segments)
+            top = "/".join(common if len(splits) > 1 else common[:-1])
         elif goes_inside(source._strip_protocol(path1), target, folder):
             top = top.rpartition("/")[0]
         names = [entry.path[len(top) :].removeprefix("/") for entry in entries]
@@ -184,9 +192,27 @@ def _required(fs: BaseFileSystem, path: Any, recursive: bool, maxdepth: int | No
 
 
 def _paired(entries: list[Entry], target: BaseFileSystem, paths: Any) -> list[Step]:
+    paths = target._strip_protocol(list(paths))
     if len(entries) != len(paths):
         raise ValueError(f"there are {len(entries)} sources, but {len(paths)} targets")
-    return distinct(list(map(Step, entries, target._strip_protocol(list(paths)))), target)
+    return distinct(list(map(Step, entries, paths)), target)
+
+
+def _with_contents(
+    source: BaseFileSystem, steps: list[Step], target: BaseFileSystem, maxdepth: int | None
+) -> list[Step]:
+    """Replace each step whose source is a directory by steps for all that is in it."""
+
+    def expand(step: Step) -> list[Step]:
+        found = source._glance(step.source.path, step.source.version)
+        if found is None or not found.is_directory:
+            return [step]
+        return plan(source, found.path + "/", target, step.target, True, maxdepth)
+
+    expanded = itertools.chain.from_iterable(Crew(_PARALLEL_LOOKUPS).map(expand, steps))
+    # The caller may have listed a directory's files as well.
+    by_names = {(step.source._replace(size=None), step.target): step for step in expanded}
+    return distinct(list(by_names.values()), target)
 
 
 def beneath(target: BaseFileSystem, folder: str, name: str, source_url: str) -> str:

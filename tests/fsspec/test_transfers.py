@@ -206,3 +206,37 @@ def test_any_two_stores_can_exchange_files(fs, gcs_emulator, gcs_bucket):
     assert memory.cat(path, recursive=True) == {f"{path}/a": b"a", f"{path}/e/b": b"b"}
     memory.rm(path, recursive=True)
     assert not memory.exists(path)
+
+
+def test_directories_paired_in_lists_go_with_their_contents(fs, gcs_emulator, gcs_bucket, tmp_path):
+    b = gcs_bucket
+    gcs_emulator.put_many(b, {"d/a": b"a", "d/e/b": b"b", "f": b"f"})
+    fs.cp([f"{b}/d", f"{b}/d/a", f"{b}/f"], [f"{b}/c", f"{b}/c/a", f"{b}/g"], recursive=True)
+    fs.get([f"{b}/c", f"{b}/g"], [tmp_path / "x", tmp_path / "y"], recursive=True)
+    assert tree(tmp_path) == {"x": None, "x/a": b"a", "x/e": None, "x/e/b": b"b", "y": b"f"}
+    fs.put([tmp_path / "x"], [f"{b}/up"], recursive=True)
+    fs.mv([f"{b}/up"], [f"{b}/moved"], recursive=True)
+    assert fs.cat(f"{b}/moved", recursive=True) == {f"{b}/moved/a": b"a", f"{b}/moved/e/b": b"b"}
+    assert not fs.exists(f"{b}/up")
+
+
+def test_many_names_may_come_from_any_iterable(fs, gcs_emulator, gcs_bucket, tmp_path):
+    gcs_emulator.put_many(gcs_bucket, {"a": b"a", "b": b"b"})
+    found = fs.find(gcs_bucket, detail=True)
+    fs.get(iter(found), (tmp_path / name for name in "xy"))
+    assert tree(tmp_path) == {"x": b"a", "y": b"b"}
+    fs.mv(iter(found), f"{gcs_bucket}/d/")
+    assert gcs_emulator.names(gcs_bucket) == ["d/a", "d/b"]
+    fs.rm(fs.find(gcs_bucket, detail=True).keys())
+    assert gcs_emulator.names(gcs_bucket) == []
+
+
+@pytest.mark.parametrize("method", ["rm", "cp"])
+def test_the_names_in_a_list_are_looked_up_at_once(fs, gcs_emulator, gcs_bucket, method):
+    gcs_emulator.put_many(gcs_bucket, objects := {f"[{number}]": b"x" for number in range(8)})
+    paths = [f"{gcs_bucket}/{name}" for name in objects]
+    gcs_emulator.shape(latency=0.1)
+    gcs_emulator.inject("stat", "return-403", forever=True)  # So that only look-ups are counted.
+    with pytest.raises(PermissionError):
+        fs.rm(paths) if method == "rm" else fs.cp(paths, f"{gcs_bucket}/d/", recursive=True)
+    assert gcs_emulator.counters().by_operation["stat"] > 2
