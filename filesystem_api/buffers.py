@@ -13,6 +13,7 @@ from typing import Any
 _HUGE_PAGE_BYTES = 2 << 20
 # Getting the GIL back can take 5 ms, so shorter copies keep it.
 _COPY_WITHOUT_GIL_BYTES = 2 << 20
+_WORKER_COPY_WITHOUT_GIL_BYTES = 64 << 10
 
 
 class _Buffer(ctypes.Structure):
@@ -82,6 +83,15 @@ def allocate(size: int) -> memoryview:
         with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
             region.madvise(mmap.MADV_HUGEPAGE, skip, size - size % _HUGE_PAGE_BYTES)
     return view[skip : skip + size]
+
+
+def copy_to_bytes(source: memoryview) -> bytes:
+    """For a worker thread: others may have the GIL while the new pages are first touched."""
+    if len(source) < _WORKER_COPY_WITHOUT_GIL_BYTES:
+        return bytes(source)
+    data: bytes = _blank_bytes(None, len(source))
+    ctypes.memmove(data, address_of(source), len(source))
+    return data
 
 
 def copy(target: memoryview, source: memoryview) -> None:

@@ -18,7 +18,7 @@ from cistern_cache._store import Extent, Span
 from cistern_cache._sync import LOCK
 from cistern_cache._workers import Job
 from filesystem_api import Capability, Code, FileInfo, RandomAccessFile, exception_for
-from filesystem_api.buffers import copy, new_bytes
+from filesystem_api.buffers import copy_to_bytes
 
 Found = Callable[[Read, Snapshot], None]
 """Takes a read on, once its file is known. It reports its own failures to the read."""
@@ -39,12 +39,9 @@ class _Scratch(threading.local):
         return self._memory[:size]
 
     def keep(self, reply: memoryview) -> bytes:
-        if len(reply) <= _PROBE_COST_BYTES:
-            return bytes(reply)
-        del self._memory
-        data, view = new_bytes(len(reply))
-        copy(view, reply)
-        return data
+        if len(reply) > _PROBE_COST_BYTES:
+            del self._memory
+        return copy_to_bytes(reply)
 
 
 _scratch = _Scratch()
@@ -226,7 +223,10 @@ class Lookups:
         lookup = _Lookup(self, path, version)
         self._join(lookup, read, found)
         # Bytes that are cached or on their way are probably still right: do not fetch them again.
-        if wanted is None or other is not None or fetcher.planner.store.has_path(path):
+        at_hand = other is not None or fetcher.planner.store.has_path(path)
+        # The disk tier answers a read of a named version by itself, which would confirm nothing.
+        must_confirm = version is not None and fetcher.settings.max_staleness_seconds > 0
+        if wanted is None or at_hand or must_confirm:
             fetcher.workers.demanded.appendleft(lookup)
         else:
             lookup.probe = start, end = fetcher.planner.probe(*wanted)

@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import stat
+import time
 
 import numpy as np
 import pytest
@@ -195,3 +196,14 @@ def test_the_tier_keeps_the_plugin_contract(tier, check):
     options = {"endpoint_url": tier.emulator.url, "token": "anon"}
     backend = Filesystem(registry.plugin_for("gs"), options)
     check.run(with_disk_tier(backend, tier.ledger(), "store"), f"{tier.bucket}/folder")
+
+
+def test_a_deleted_generation_is_not_confirmed_by_the_tier(tier):
+    path, data = tier.put("x", 1000)
+    fs = tier.fresh(read_cache_max_staleness=0.05)
+    generation = fs.info(path)["generation"]
+    assert fs.cat_file(path, generation=generation) == data
+    tier.emulator.delete(tier.bucket, "x")
+    time.sleep(0.1)
+    with pytest.raises(OSError, match="x"):
+        fs.cat_file(path, generation=generation)
