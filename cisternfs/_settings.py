@@ -40,11 +40,10 @@ def _one_of(*words: str) -> Kind:
 def _local_folder(value: Any) -> Any:
     if "://" in os.fsdecode(value):
         raise ValueError(value)
-    return _FOLDER.parse(value)
+    return os.path.abspath(os.path.expanduser(os.fsdecode(value)))
 
 
 _POLICY = _one_of(*POLICIES)
-_FOLDER = Kind(lambda value: os.path.abspath(os.path.expanduser(os.fsdecode(value))), "a folder")
 _LOCAL_FOLDER = Kind(_local_folder, "a local folder")
 _SIZE = Kind(
     lambda value: math.ceil(_number(value) * MIB), "a number of MiB with no unit, like 512 or 0.25"
@@ -70,7 +69,7 @@ class Settings:
     )
     read_cache_max_staleness: float = _setting("GCS_READ_CACHE_MAX_STALENESS", _SECONDS, 0)
     read_cache_policy: str = _setting("GCS_READ_CACHE_POLICY", _POLICY, "lru")
-    read_cache_dir: str | None = _setting("GCS_READ_CACHE_DIR", _FOLDER)
+    read_cache_dir: str | None = _setting("GCS_READ_CACHE_DIR", _LOCAL_FOLDER)
     read_cache_disk_bytes: int | None = _setting("GCS_READ_CACHE_DISK_SIZE_MB", _SIZE)
     read_cache_trace: str | None = _setting("GCS_READ_CACHE_TRACE", _LOCAL_FOLDER)
     read_cache_trace_bytes: int = _setting("GCS_READ_CACHE_TRACE_SIZE_MB", _SIZE, 256 * MIB)

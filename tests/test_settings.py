@@ -76,3 +76,10 @@ def test_the_containers_limit_is_found(tmp_path, line, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert memory_limit(tmp_path) == MIB
+
+
+@pytest.mark.parametrize("variable", ["GCS_READ_CACHE_DIR", "GCS_READ_CACHE_TRACE"])
+def test_a_url_is_not_taken_for_a_folder(monkeypatch, variable):
+    monkeypatch.setenv(variable, "gs://bucket/cache")
+    with pytest.raises(ValueError, match=f"{variable} is .* a local folder"):
+        chosen_values({})
