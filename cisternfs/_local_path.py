@@ -50,15 +50,19 @@ def _hold(engine: Engine, path: str, stack: contextlib.ExitStack) -> str:
     # Asked of the store itself, since a remembered listing does not show that a file may be read.
     top = engine.cache.backend.stat(path)
     infos = _contents(engine, top) if top.is_directory else [top]
-    name = "" if top.is_directory else top.path.rpartition("/")[2]
-    prefix = _listing.join(top.path, "") if top.is_directory else top.path.removesuffix(name)
-    members = [_member(engine, info, prefix) for info in infos]
     url = engine.files.url(top.path)
+    name = "" if top.is_directory else _listing.without_query(url).rpartition("/")[2]
+    prefix = _listing.join(top.path, "")
+    members = [_member(engine, info, name or info.path.removeprefix(prefix)) for info in infos]
     copy = Copy(engine.store, url, members)
 
     def build(root: str, wanted: Sequence[Member]) -> None:
         crew = Crew(stream_count(engine))
-        crew.map(lambda member: _download(engine, prefix, member, root, crew), wanted)
+
+        def download(member: Member) -> None:
+            _download(engine, top.path if name else prefix + member.path, member, root, crew)
+
+        crew.map(download, wanted)
 
     root = None
     if all(info.is_directory or (info.version and not info.growing) for info in infos):
@@ -107,16 +111,15 @@ def _contents(engine: Engine, folder: FileInfo) -> list[FileInfo]:
     return [info for info in Crew(stream_count(engine)).map(confirmed, listed) if info]
 
 
-def _member(engine: Engine, info: FileInfo, prefix: str) -> Member:
-    path = info.path.removeprefix(prefix)
+def _member(engine: Engine, info: FileInfo, path: str) -> Member:
     if info.is_directory:
         return Member(f"{path}/")
     size = engine.open(info.path, info.version).size() if info.encoding else info.size
     return Member(path, size, info.version)
 
 
-def _download(engine: Engine, prefix: str, member: Member, root: str, crew: Crew) -> None:
-    reader = engine.open(prefix + member.path, member.version)
+def _download(engine: Engine, path: str, member: Member, root: str, crew: Crew) -> None:
+    reader = engine.open(path, member.version)
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     descriptor = os.open(f"{root}/{member.path}", flags, MEMBER_MODE)
     with (

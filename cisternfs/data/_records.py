@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from cisternfs._listing import without_query
 from cisternfs.data import _tar, _tfrecord
 from cisternfs.data._files import File, Source
 from cisternfs.data._parsing import Damage, Record, too_large
@@ -36,8 +37,9 @@ def choose_format(files: Iterable[File], given: str | None) -> str:
         return name
     examples: dict[str, str] = {}
     for file in files:
-        other = "tfrecord" if _TFRECORD_NAME.search(file.path) else "files"
-        examples.setdefault("tar" if _TAR_NAME.search(file.path) else other, file.url)
+        url = without_query(file.url)
+        other = "tfrecord" if _TFRECORD_NAME.search(url) else "files"
+        examples.setdefault("tar" if _TAR_NAME.search(url) else other, url)
     if len(examples) > 1:
         found = " and ".join(f"{name} ({url})" for name, url in examples.items())
         raise ValueError(f"the names suggest {found}: choose by a glob, or give the format")

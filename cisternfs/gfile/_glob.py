@@ -62,7 +62,8 @@ def _matches(place: Place) -> list[str]:
 def _within(files: Filesystem, segment: _Segment, directory: str) -> list[FileInfo]:
     if segment.regex is None:
         return _listing.named(files, directory + segment.prefix)
-    found = _listing.entries(files, directory, ListOptions(prefix=segment.prefix))
+    path = directory.removesuffix("/") or directory
+    found = _listing.entries(files, path, ListOptions(prefix=segment.prefix))
     return [info for info in found if segment.regex.fullmatch(info.path.rpartition("/")[2])]
 
 

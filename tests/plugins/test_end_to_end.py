@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
+import cisternfs
 from filesystem_api import Filesystem, Registry
 
 MODEL = {
@@ -190,3 +191,16 @@ def test_live_figures_count_what_every_scheme_fetched(stores, tmp_path, monkeypa
     for source in ("network", "disk"):
         mib = float(re.search(rf"from {source} +([\d.]+) ", shown)[1])
         assert mib == pytest.approx(len(stores) * len(MODEL_BYTES) / 2**20, rel=0.1), shown
+
+
+def test_a_signature_is_no_part_of_a_files_name(web):
+    np.save(web.root / "weights.npy", np.arange(3))
+    with tarfile.open(web.root / "shard.tar", "w") as archive:
+        archive.addfile(tarfile.TarInfo("sample.txt"))
+    signed = f"http://{web.host}/%s?signature=a/b.c"
+    assert list(cisternfs.load_tensors(signed % "weights.npy", framework="numpy")) == ["weights"]
+    (sample,) = cisternfs.data.ShardDataset(signed % "shard.tar")
+    assert (sample["__key__"], sample["txt"]) == ("sample", b"")
+    with cisternfs.local_path(signed % "weights.npy") as path:
+        assert os.path.basename(path) == "weights.npy"
+        assert np.load(path).tolist() == [0, 1, 2]
