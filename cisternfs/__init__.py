@@ -8,8 +8,7 @@ from cisternfs._imports import guard_forks
 from filesystem_api import DataLossError, ObjectChangedError
 
 if TYPE_CHECKING:
-    from cisternfs import gfile
-    from cisternfs import data
+    from cisternfs import data, gfile
     from cisternfs._engine import stats
     from cisternfs._fsspec._gcs import CisternFileSystem
     from cisternfs._local_path import local_path

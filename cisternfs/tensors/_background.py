@@ -1,8 +1,10 @@
 """Saves that run behind the caller, one at a time, and whose failures must be noticed."""
 
 import concurrent.futures
+import contextlib
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -52,7 +54,7 @@ def start(work: Callable[[], Any], url: str) -> concurrent.futures.Future[None]:
         try:
             work()
         except BaseException as error:
-            _log.error("Saving tensors to %s failed: %r", url, error)
+            _report(f"Saving tensors to {url} failed: {error!r}")
             save.set_exception(error)
         else:
             save.set_result(None)
@@ -60,3 +62,12 @@ def start(work: Callable[[], Any], url: str) -> concurrent.futures.Future[None]:
     threading.Thread(target=run, name="cisternfs-save", daemon=False).start()
     _unchecked.append(save)
     return save
+
+
+def _report(message: str) -> None:
+    """The package is silent until a program sets up logging, but a lost checkpoint must not be."""
+    _log.error("%s", message)
+    handlers = _log.handlers + (logging.root.handlers if _log.propagate else [])
+    if all(isinstance(handler, logging.NullHandler) for handler in handlers):
+        with contextlib.suppress(OSError, ValueError):  # The future must still get its error.
+            print(f"cisternfs: {message}", file=sys.stderr, flush=True)

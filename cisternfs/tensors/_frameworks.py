@@ -91,6 +91,22 @@ def get_framework(name: str, device: Any = "cpu") -> Framework:
     return Numpy()
 
 
+def unusual_kind(tensor: Any) -> str | None:
+    """Return what a torch tensor is, unless its elements are simply those in its storage.
+
+    Wrapper subclasses, such as quantized weights, have a shape and a dtype but no bytes of their
+    own: reading their memory gives garbage.
+    """
+    torch = import_torch("a torch tensor")
+    if tensor.is_nested:
+        return "nested tensor"
+    if tensor.layout != torch.strided:
+        return f"{str(tensor.layout).removeprefix('torch.')} tensor"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return type(tensor).__name__
+    return None
+
+
 def bytes_of(tensor: Any) -> Bytes:
     """View a contiguous torch tensor on the CPU. Unlike `.numpy()`, this leaves it resizable."""
     flat = tensor.detach().as_strided((tensor.numel(),), (1,))

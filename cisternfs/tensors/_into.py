@@ -3,14 +3,14 @@
 import itertools
 import sys
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from cisternfs._staging import Device, import_torch, open_device
 from cisternfs.tensors._arena import Arena
 from cisternfs.tensors._catalog import Entry
 from cisternfs.tensors._dtypes import parse_dtype
-from cisternfs.tensors._frameworks import Torch, bytes_of
+from cisternfs.tensors._frameworks import Torch, bytes_of, unusual_kind
 from cisternfs.tensors._pipeline import run_loads
 from cisternfs.tensors._plan import Load, whole_files
 from cisternfs.tensors._sources import Urls, again_if_replaced, as_list, entries_by_name, open_files
@@ -48,10 +48,12 @@ def load_into(
         strict: Whether missing or unexpected keys are an error.
 
     Raises:
-        RuntimeError: Shapes or, with `strict`, keys do not match, or `state_dict()` gives
-            copies. The module is unchanged.
+        RuntimeError: Shapes or, with `strict`, keys do not match, or a tensor cannot be filled
+            in place. The module is unchanged.
     """
     torch = import_torch("load_into")
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"load_into fills a torch.nn.Module, not {type(module).__name__}")
     home = None if device is None else open_device(device)
     state = {k: v for k, v in module.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
     urls = as_list(url)
@@ -59,14 +61,15 @@ def load_into(
     def fill() -> IncompatibleKeys:
         stored = _renamed(entries_by_name(open_files(urls, storage_options)), rename)
         pairs, keys = _match(stored, state, strict)
-        _refuse_copies(module, {name: state[name] for name in stored if name in state})
-        targets = _Targets(home, [tensor for _, tensor in pairs])
+        _refuse_unfillable(module, {name: state[name] for name in stored if name in state})
+        targets = _Targets(module, home, [tensor for _, tensor in pairs])
         loads = [load for entry, tensor in pairs for load in targets.loads(entry, tensor)]
         partial = {load.entry.name for load in loads if load.view.nbytes != load.entry.view.nbytes}
         used = (e for name, e in stored.items() if name in state and e.name not in partial)
         torch.autograd.graph.increment_version([t for _, t in pairs if not t.is_inference()])
-        for _ in run_loads(loads, Torch(), whole_files(used), streaming=False):
-            pass
+        with torch.inference_mode():  # The only mode in which every tensor may be written to.
+            for _ in run_loads(loads, Torch(), whole_files(used), streaming=False):
+                pass
         _install(module, targets.fresh, home)
         return keys
 
@@ -91,17 +94,20 @@ def _match(
     stored: Mapping[str, Entry], state: Mapping[str, Any], strict: bool
 ) -> tuple[list[tuple[Entry, Any]], IncompatibleKeys]:
     """Pair each of the module's tensors, tied ones once, with an entry; in file order."""
-    pairs: dict[Hashable, tuple[Entry, Any]] = {}
+    # Of tied names the module's last one counts, as in `load_state_dict`.
+    chosen = {_identity(tensor): name for name, tensor in state.items() if name in stored}
+    pairs = []
     faults = []
     for name, entry in stored.items():
         if name in state:
-            pairs.setdefault(_identity(state[name]), (entry, state[name]))
+            if chosen[_identity(state[name])] == name:
+                pairs.append((entry, state[name]))
             if (shape := tuple(state[name].shape)) != entry.view.shape:
                 faults.append(
                     f"{name!r} is {entry.view.shape} in the file and {shape} in the module"
                 )
     keys = IncompatibleKeys(
-        [name for name, tensor in state.items() if _identity(tensor) not in pairs],
+        [name for name, tensor in state.items() if _identity(tensor) not in chosen],
         [name for name in stored if name not in state],
     )
     del faults[10:]
@@ -111,28 +117,33 @@ def _match(
         faults.append(f"unexpected keys: {_some(keys.unexpected_keys)}")
     if faults:
         raise RuntimeError("the checkpoint does not fit the module: " + "; ".join(faults))
-    return list(pairs.values()), keys
+    return pairs, keys
 
 
-def _refuse_copies(module: Any, state: Mapping[str, Any]) -> None:
-    """Hooks and extra state can put temporaries in a `state_dict`. Filling those does nothing."""
-    own = {_storage(tensor) for tensor in itertools.chain(module.parameters(), module.buffers())}
+def _refuse_unfillable(module: Any, state: Mapping[str, Any]) -> None:
+    advice = "which cannot be filled in place: use module.load_state_dict(load_tensors(url))"
+    for name, tensor in state.items():
+        if kind := unusual_kind(_local(tensor)):
+            raise RuntimeError(f"{name!r} is a {kind}, {advice}")
+    # Hooks and extra state can put temporaries in a `state_dict`. Filling those does nothing.
+    own = set(map(_storage, _own_tensors(module)))
     if copies := [name for name, tensor in state.items() if _storage(tensor) not in own]:
-        raise RuntimeError(
-            f"state_dict() gives copies of {_some(copies)}, which cannot be filled in place: "
-            "use module.load_state_dict(load_tensors(url))"
-        )
+        raise RuntimeError(f"state_dict() gives copies of {_some(copies)}, {advice}")
+
+
+def _own_tensors(module: Any) -> Iterator[Any]:
+    return itertools.chain(module.parameters(), module.buffers())
 
 
 def _storage(tensor: Any) -> Hashable:
-    if tensor.is_meta or _is_dtensor(tensor):
+    if tensor.is_meta or unusual_kind(tensor):
         return id(tensor)
     return tensor.device, tensor.untyped_storage().data_ptr()
 
 
 def _identity(tensor: Any) -> Hashable:
     """Equal for tied weights, which are one object or two over the same memory."""
-    if tensor.is_meta or _is_dtensor(tensor) or not tensor.numel():
+    if tensor.is_meta or unusual_kind(tensor) or not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
@@ -154,11 +165,12 @@ def _local(tensor: Any) -> Any:
 class _Targets:
     """Turns the module's tensors into loads, allocating those that cannot be filled in place."""
 
-    def __init__(self, home: Device | None, tensors: list[Any]) -> None:
+    def __init__(self, module: Any, home: Device | None, tensors: list[Any]) -> None:
         self.fresh: dict[Hashable, Any] = {}
         """By the identity of the tensor that each replaces."""
         self._framework = Torch()
         self._home = home
+        self._replaceable = set(map(_identity, _own_tensors(module)))
         self._devices = {home.name: home} if home else {}
         self._arena = Arena(_local(tensor).nbytes for tensor in tensors)
 
@@ -188,9 +200,9 @@ class _Targets:
     def _device(self, tensor: Any) -> Device:
         if _is_dtensor(tensor):
             name = tensor.device_mesh.device_type if tensor.is_meta else str(tensor.device)
-        elif self._home is not None:
+        elif self._home is not None and _identity(tensor) in self._replaceable:
             return self._home
-        else:
+        else:  # A view made by a hook is filled where it is, and moves with what it views.
             name = "cpu" if tensor.is_meta else str(tensor.device)
         if name not in self._devices:
             self._devices[name] = open_device(name)

@@ -2,8 +2,11 @@
 
 import ast
 import functools
-import warnings
+import os
+import re
+import threading
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +20,16 @@ MAX_HEADER_BYTES = 10_000  # As in numpy: evaluating a longer literal is not saf
 
 # For each version, the bytes of the header's length and the header's encoding.
 _VERSIONS = {b"\x01\x00": (2, "latin1"), b"\x02\x00": (4, "latin1"), b"\x03\x00": (4, "utf8")}
+# Damage can look like deprecated syntax, and a program may have made warnings errors. Silencing
+# them is no option: headers are parsed on many threads, and the filters belong to the process.
+_DAMAGE = (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError, Warning)
+# Python 3.11.7, for one, can raise SystemError if two threads build syntax trees at once.
+_evaluating = threading.Lock()
+os.register_at_fork(
+    before=_evaluating.acquire,
+    after_in_parent=_evaluating.release,
+    after_in_child=_evaluating.release,
+)
 
 
 def parse_npy(file: TensorFile, head: bytes, name: str) -> None:
@@ -51,11 +64,10 @@ def _parse(read: Callable[[int], bytes], size: int, name: str) -> tuple[DType, V
     start = 8 + width + length
     text = read(start)[8 + width :]
     try:
-        with warnings.catch_warnings(action="ignore"):  # Damage can look like deprecated syntax.
-            header = ast.literal_eval(text.decode(encoding))
-            dtype = np.lib.format.descr_to_dtype(header["descr"])
+        header = _evaluate(text.decode(encoding))
+        dtype = np.lib.format.descr_to_dtype(header["descr"])
         shape, fortran_order = header["shape"], header["fortran_order"]
-    except (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError) as error:
+    except _DAMAGE as error:
         raise FormatError(f"the header of array {name!r} is damaged: {error!r:.200}") from None
     if dtype.hasobject:
         raise FormatError(f"array {name!r} holds pickled Python objects, which are never loaded")
@@ -68,3 +80,11 @@ def _parse(read: Callable[[int], bytes], size: int, name: str) -> tuple[DType, V
     if start + view.nbytes > size:
         raise FormatError(f"array {name!r} ends at byte {start + view.nbytes} of only {size}")
     return DType.of(dtype), view
+
+
+def _evaluate(header: str) -> Any:
+    with _evaluating:
+        try:
+            return ast.literal_eval(header)
+        except SyntaxError:  # Python 2 could write sizes as longs: (3L, 4L).
+            return ast.literal_eval(re.sub(r"(?<=\d)L(?=[,)])", "", header))

@@ -1,27 +1,30 @@
 """`open_tensors`: a checkpoint's headers, with tensors fetched when indexed."""
 
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from cisternfs._staging import open_device
-from cisternfs.tensors._catalog import Entry, TensorFile
+from cisternfs.tensors._catalog import Entry
 from cisternfs.tensors._frameworks import get_framework
 from cisternfs.tensors._pipeline import run_loads
 from cisternfs.tensors._plan import plan_loads, whole_files, with_index
-from cisternfs.tensors._sources import Urls, entries_by_name, open_files
+from cisternfs.tensors._sources import Url, Urls, as_list, entries_by_name, open_files
+from filesystem_api import Code, exception_for
 
 
 class StoredTensor:
     """A tensor in a file. Indexing it fetches that part; `[...]` fetches all of it."""
 
-    def __init__(self, entry: Entry, framework: str, device: Any) -> None:
+    def __init__(self, checkpoint: "Checkpoint", entry: Entry) -> None:
         self.name = entry.name
         self.shape = entry.view.shape
         self.ndim = len(self.shape)
         self.nbytes = entry.view.nbytes
+        self._checkpoint = checkpoint
         self._entry = entry
-        self._framework = framework
-        self._device = device
+        self._framework = checkpoint._framework
+        self._device = checkpoint._device
 
     @property
     def url(self) -> str:
@@ -41,6 +44,9 @@ class StoredTensor:
         checked = whole_files([entry] if part is None else [])
         return dict(run_loads(loads, framework, checked, streaming=False))[self.name]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, (self._checkpoint, self.name)
+
     def __repr__(self) -> str:
         return f"<StoredTensor {self.name!r} {self._entry.dtype.name}{list(self.shape)}>"
 
@@ -48,7 +54,12 @@ class StoredTensor:
 class Checkpoint(Mapping[str, StoredTensor]):
     """The tensors of one version of each file, by name. Thread-safe, with nothing to close."""
 
-    def __init__(self, files: list[TensorFile], framework: str, device: Any) -> None:
+    def __init__(
+        self, urls: list[Url], framework: str, device: Any, storage_options: dict[str, Any]
+    ) -> None:
+        files = open_files(urls, storage_options)
+        self._arguments = urls, framework, device, storage_options
+        self._versions = {file.reader.url: file.reader.info().version for file in files}
         self.metadata = {key: value for file in files for key, value in file.metadata.items()}
         """The safetensors metadata, or the numbers and strings in a `torch.save` file as text."""
         self._entries = entries_by_name(files)
@@ -56,7 +67,7 @@ class Checkpoint(Mapping[str, StoredTensor]):
         self._device = device
 
     def __getitem__(self, name: str) -> StoredTensor:
-        return StoredTensor(self._entries[name], self._framework, self._device)
+        return StoredTensor(self, self._entries[name])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
@@ -69,6 +80,15 @@ class Checkpoint(Mapping[str, StoredTensor]):
 
     def __exit__(self, *exc_info: object) -> None:
         pass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy reads the headers again, and `__setstate__` checks that they are the same."""
+        return Checkpoint, self._arguments, (self._versions,)
+
+    def __setstate__(self, state: tuple[dict[str, str | None]]) -> None:
+        if changed := self._versions.items() ^ state[0].items():
+            message = "the checkpoint has changed since it was opened"
+            raise exception_for(Code.VERSION_CHANGED, message, min(url for url, _ in changed))
 
     def __repr__(self) -> str:
         nbytes = sum(entry.view.nbytes for entry in self._entries.values())
@@ -86,4 +106,4 @@ def open_tensors(
 
     The framework is not needed until a tensor is indexed or asked for its dtype.
     """
-    return Checkpoint(open_files(url, storage_options), framework, device)
+    return Checkpoint(as_list(url), framework, device, dict(storage_options or {}))

@@ -9,7 +9,7 @@ import numpy as np
 
 from cisternfs.tensors._arena import Arena
 from cisternfs.tensors._dtypes import BY_NAME, CODES, DType
-from cisternfs.tensors._frameworks import Numpy, Torch, bytes_of
+from cisternfs.tensors._frameworks import Numpy, Torch, bytes_of, unusual_kind
 from cisternfs.tensors._safetensors import METADATA_KEY
 from cisternfs.tensors._views import View, as_index, cut
 
@@ -91,8 +91,10 @@ def _check(name: Any, tensor: Any) -> Outgoing:
     elif torch is not None and isinstance(tensor, torch.Tensor):
         if hasattr(tensor, "full_tensor"):
             raise TypeError(f"tensor {name!r} is a DTensor: save its full_tensor() from one rank")
-        if tensor.is_meta or tensor.layout != torch.strided:
-            raise ValueError(f"tensor {name!r} is sparse or on the meta device")
+        if kind := unusual_kind(tensor):
+            raise ValueError(f"{name!r} is a {kind}: convert it to a plain, dense tensor")
+        if tensor.is_meta:
+            raise ValueError(f"tensor {name!r} is on the meta device")
         tensor = tensor.detach()
         dtype = str(tensor.dtype).removeprefix("torch.")
     else:

@@ -57,6 +57,8 @@ def save_tensors(
         )
     if not isinstance(max_shard_bytes, int) or max_shard_bytes <= 0:
         raise ValueError(f"max_shard_bytes must be a positive integer, not {max_shard_bytes!r}")
+    if not isinstance(metadata, Mapping | None):
+        raise TypeError(f"metadata must map strings to strings, not be a {type(metadata).__name__}")
     for key, value in (metadata or {}).items():
         if not isinstance(key, str) or not isinstance(value, str):
             raise TypeError(f"metadata must map strings to strings, not {key!r} to {value!r}")
@@ -107,7 +109,7 @@ class _Saver:
         self._delete(sorted(old - {single}))
 
     def _write_sharded(self, shards: list[list[Outgoing]], folder: str, index: str) -> None:
-        tag = secrets.token_hex(4)
+        tag = secrets.token_hex(4)  # `_sources` knows these names.
         named = {
             f"model-{number:05}-of-{len(shards):05}-{tag}.safetensors": shard
             for number, shard in enumerate(shards, 1)

@@ -4,6 +4,8 @@ Every round trip delays the whole load, so all that a URL may mean is asked for 
 all the shards' headers at once.
 """
 
+import collections
+import itertools
 import os
 import posixpath
 import re
@@ -14,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from cistern_cache import Reader
 from cisternfs._engine import Engine, resolve
+from cisternfs._listing import without_query
 from cisternfs.tensors import _npy, _safetensors, _torch_files, _zip
 from cisternfs.tensors._catalog import MAX_HEADER_BYTES, Entry, FormatError, TensorFile
 from filesystem_api import Code, ObjectChangedError, exception_for
@@ -37,6 +40,8 @@ _FOLDER_PATTERNS = (
     r".*\.(pt|pth|ckpt)",
     r".*\.np[yz]",
 )
+# A shard written by `save_tensors`. With no index, it may be what a killed save left behind.
+_SAVED_SHARD = re.compile(r"model-\d{5,}-of-\d{5,}-[0-9a-f]{8}\.safetensors")
 
 
 class _Head(NamedTuple):
@@ -141,10 +146,8 @@ def _locate(engine: Engine, path: str) -> list[_Head]:
         guesses += [file(posixpath.join(path, name)) for name in (SINGLE_NAME, INDEX_NAME)]
     if re.search(r"[*?\[]", path):
         guesses.append(matches)
-    return _first_found(guesses) or _search_folder(engine, path)
-
-
-def _first_found(guesses: Sequence[Callable[[], list[_Head]]]) -> list[_Head]:
+    # A wrong guess is refused, rather than not found, if the caller may not list that name.
+    refusal = None
     with _pool() as pool:
         for answer in [guesses[0], *(pool.submit(guess).result for guess in guesses[1:])]:
             try:
@@ -152,7 +155,12 @@ def _first_found(guesses: Sequence[Callable[[], list[_Head]]]) -> list[_Head]:
                     return heads
             except ABSENT:
                 continue
-    return []
+            except PermissionError as error:
+                refusal = refusal or error
+    try:
+        return _search_folder(engine, path)
+    except FileNotFoundError as error:
+        raise refusal or error from None
 
 
 def _search_folder(engine: Engine, path: str) -> list[_Head]:
@@ -162,8 +170,10 @@ def _search_folder(engine: Engine, path: str) -> list[_Head]:
     except (*ABSENT, PermissionError):
         listing = []
     paths = {posixpath.basename(info.path): info.path for info in listing if not info.is_directory}
-    for pattern in (re.escape(SINGLE_NAME), re.escape(INDEX_NAME), *_FOLDER_PATTERNS):
-        names = sorted(n for n in paths if re.fullmatch(pattern, n, re.I) and n[0] != ".")
+    others = [name for name in paths if not _SAVED_SHARD.fullmatch(name)]
+    patterns = (re.escape(SINGLE_NAME), re.escape(INDEX_NAME), *_FOLDER_PATTERNS)
+    for candidates, pattern in itertools.product((others, paths), patterns):
+        names = sorted(n for n in candidates if re.fullmatch(pattern, n, re.I) and n[0] != ".")
         if len(names) > 1 and names[0].lower().endswith(".json"):
             raise ValueError(f"{url} holds several indexes, so name one: {', '.join(names)}")
         if names:
@@ -175,10 +185,11 @@ def _search_folder(engine: Engine, path: str) -> list[_Head]:
 
 def _check_complete(names: list[str], url: str) -> None:
     """Refuse what an interrupted save or copy left: some numbered shards and no index."""
-    for name in names:
-        numbered = re.search(r"-\d{5}-of-(\d{5,6})", name)
-        if numbered and len(names) < int(numbered[1]):
-            message = f"no index, and only {len(names)} of {int(numbered[1])} shards"
+    numbered = (re.fullmatch(r"(.*)-\d{5}-of-(\d{5,6})(.*)", name) for name in names)
+    series = collections.Counter(match.groups() for match in numbered if match)
+    for (_, total, _), count in series.items():
+        if count < int(total):
+            message = f"no index, and only {count} of {int(total)} shards"
             raise exception_for(Code.NOT_FOUND, message, url)
 
 
@@ -198,7 +209,7 @@ def _first_bytes(head: _Head) -> bytes:
 def _parse(head: _Head) -> TensorFile:
     data = _first_bytes(head)
     file = TensorFile(head.engine, head.reader, head.reader.size())
-    stem = posixpath.splitext(posixpath.basename(head.path))[0]
+    stem = posixpath.splitext(posixpath.basename(without_query(head.reader.url)))[0]
     with _naming(head.reader.url):
         if data.startswith(_npy.MAGIC):
             _npy.parse_npy(file, data, stem)

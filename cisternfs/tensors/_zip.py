@@ -82,6 +82,7 @@ def list_members(file: TensorFile) -> dict[str, Member]:
         member = _member(file, info)
         if info.header_offset < end or member.offset + member.stored_bytes > file.size:
             raise FormatError(f"member {info.filename!r} overlaps another or the archive's end")
+        members.pop(info.filename, None)  # The last of a name counts, and keeps its own place.
         members[info.filename] = member
         end = member.offset + member.stored_bytes
     return members

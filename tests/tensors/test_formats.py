@@ -97,6 +97,21 @@ def test_a_damaged_compressed_member_is_data_loss(tmp_path):
         load_tensors(tmp_path / "a.npz")
 
 
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_a_member_appended_again_replaces_the_first_as_in_numpy(tmp_path):
+    np.savez(path := tmp_path / "a.npz", a=np.arange(3), b=np.arange(4))
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("a.npy", written(np.save, np.arange(5)))
+    np.testing.assert_equal(load_tensors(path, framework="numpy"), dict(np.load(path)))
+
+
+def test_a_header_written_by_python_2_loads(tmp_path):
+    data = written(np.save, ARRAYS["plain"]).replace(b"(300, 200), }  ", b"(300L, 200L), }")
+    assert b"300L" in data
+    (tmp_path / "a.npy").write_bytes(data)
+    assert_as_numpy_loads(load_tensors(tmp_path, framework="numpy")["a"], ARRAYS["plain"])
+
+
 def test_pickled_arrays_are_refused(bucket):
     url = bucket.put("a.npy", written(np.save, np.array([{}], object)))
     with pytest.raises(ValueError, match="pickled Python objects"):

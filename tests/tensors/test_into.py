@@ -1,7 +1,9 @@
 import pytest
 import torch
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
+from cisternfs._staging import Device
 from cisternfs.tensors import load_into
 from filesystem_api import DataLossError
 
@@ -136,3 +138,49 @@ def test_copies_made_by_a_state_dict_hook_are_refused_and_views_are_filled(bucke
         load_into(hooked(torch.clone), url)
     load_into(transposed := hooked(torch.t), url)
     assert torch.equal(transposed.weight.T, weight)
+
+
+def test_views_made_by_a_hook_are_filled_when_the_module_moves(bucket):
+    module = nn.Linear(3, 3, bias=False)
+    module.register_state_dict_post_hook(
+        lambda module, state, *_: state.update(weight=state["weight"].T)
+    )
+    weight = torch.arange(9.0).reshape(3, 3)
+    elsewhere = Device("cpu:0")  # Treated as a device other than the module's.
+    load_into(module, bucket.safetensors("m.safetensors", {"weight": weight}), device=elsewhere)
+    assert torch.equal(module.weight.T, weight)
+
+
+@pytest.mark.parametrize("first", ["embed.weight", "head.weight"])
+def test_tied_names_that_disagree_load_as_in_load_state_dict(bucket, state, assert_same, first):
+    state = {first: None} | state | {"head.weight": torch.ones(500, 128)}
+    module, expected = Net(), Net()
+    load_into(module, bucket.written("m.pt", lambda file: torch.save(state, file)))
+    expected.load_state_dict(state)
+    assert_same(module.state_dict(), expected.state_dict())
+
+
+def test_a_module_built_in_inference_mode_is_filled_with_casts(bucket, state, assert_same):
+    with torch.inference_mode():
+        module = nn.Linear(128, 500, bias=False, dtype=torch.float64)
+    load_into(module, bucket.safetensors("m.safetensors", {"weight": state["head.weight"]}))
+    assert_same(module.state_dict(), {"weight": state["head.weight"].double()})
+
+
+@pytest.mark.parametrize(
+    ("odd", "kind"),
+    [(torch.eye(2).to_sparse(), "sparse"), (TwoTensor(torch.eye(2), torch.eye(2)), "TwoTensor")],
+)
+def test_tensors_that_are_not_dense_are_refused_only_if_stored(bucket, assert_same, odd, kind):
+    module, state = nn.Linear(2, 2), nn.Linear(2, 2).state_dict()
+    module.register_buffer("odd", odd)
+    keys = load_into(module, bucket.safetensors("a.safetensors", state), strict=False)
+    assert keys == (["odd"], [])
+    assert_same(without(module.state_dict(), "odd"), state)
+    with pytest.raises(RuntimeError, match=f"'odd' is a {kind}"):
+        load_into(module, bucket.safetensors("b.safetensors", state | {"odd": torch.eye(2)}))
+
+
+def test_swapped_arguments_are_explained():
+    with pytest.raises(TypeError, match=r"torch\.nn\.Module, not str"):
+        load_into("model.safetensors", Net())

@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 import safetensors.torch
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from cisternfs.tensors import load_tensors, open_tensors, save_tensors
 
@@ -154,6 +155,30 @@ def test_a_background_failure_is_logged_and_raised_once(bucket, caplog):
     assert bucket.names() == ["next/model.safetensors"]
 
 
+@pytest.mark.parametrize("setup", ["", "logging.basicConfig()"])
+def test_a_programs_last_background_failure_reaches_stderr_once(bucket, setup):
+    script = f"""if True:
+        import logging, numpy, cisternfs
+        {setup}
+        cisternfs.save_tensors({{"x": numpy.ones(1)}}, "{bucket.url("m")}", wait=False)
+    """
+    bucket.emulator.inject("upload", "return-403")
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stderr.count(f"Saving tensors to {bucket.url('m')} failed: PermissionError") == 1
+
+
+def test_shards_left_by_a_killed_save_do_not_hide_the_previous_checkpoint(tmp_path, assert_same):
+    save_tensors(version(2), tmp_path, **SHARDED)
+    (tmp_path / INDEX).unlink()
+    min(tmp_path.iterdir()).unlink()
+    with pytest.raises(FileNotFoundError, match="only 3 of 4 shards"):
+        load_tensors(tmp_path)
+    torch.save(version(1), tmp_path / "pytorch_model.bin")
+    assert_same(load_tensors(tmp_path), version(1))
+    safetensors.torch.save_file(version(3), tmp_path / "consolidated.safetensors")
+    assert_same(load_tensors(tmp_path), version(3))
+
+
 def test_a_background_save_outlives_the_main_thread(bucket):
     script = f"""if True:
         import numpy, cisternfs
@@ -174,6 +199,8 @@ def test_a_background_save_outlives_the_main_thread(bucket):
         ({"__metadata__": torch.ones(1)}, {}, ValueError, "name of a tensor"),
         ({"x": torch.ones(1, device="meta")}, {}, ValueError, "meta device"),
         ({"x": torch.ones(1).to_sparse()}, {}, ValueError, "sparse"),
+        ({"x": TwoTensor(torch.ones(2), torch.ones(2))}, {}, ValueError, "'x' is a TwoTensor"),
+        ({}, {"metadata": ["step"]}, TypeError, "metadata must map"),
         ({"x": np.array(["a"])}, {}, TypeError, "cannot store tensor 'x'"),
         ({}, {"metadata": {"step": 1}}, TypeError, "'step' to 1"),
         ({}, {"max_shard_bytes": "5GB"}, ValueError, "positive integer"),

@@ -1,6 +1,9 @@
 """What a URL may stand for."""
 
 import json
+import pickle
+import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ import safetensors.torch
 import torch
 
 from cisternfs.tensors import load_tensors, open_tensors
+from filesystem_api import ObjectChangedError
 
 INDEX = "model.safetensors.index.json"
 
@@ -153,3 +157,46 @@ def test_a_bad_index_is_refused(bucket, index, message):
     bucket.put(f"m/{INDEX}", index.encode())
     with pytest.raises(ValueError, match=f"{INDEX}: .*{message}"):
         load_tensors(bucket.url("m"))
+
+
+@pytest.mark.parametrize("other", ["adapter.safetensors", "draft-00002-of-00003.safetensors"])
+def test_another_file_does_not_stand_in_for_a_missing_shard(bucket, model, other):
+    put_shards(bucket, model)
+    for name in ("model-00002-of-00003.safetensors", INDEX):
+        bucket.emulator.delete(bucket.name, f"m/{name}")
+    bucket.safetensors(f"m/{other}", {"other": torch.ones(1)})
+    with pytest.raises(FileNotFoundError, match=r"only [12] of 3 shards"):
+        load_tensors(bucket.url("m"))
+
+
+def test_a_folder_loads_where_absent_names_are_forbidden(bucket, model, assert_same):
+    """GCS answers 403, not 404, to a caller who may read objects but not list them."""
+    put_shards(bucket, model)
+    for name in ("m", "m/model.safetensors", "secret"):
+        bucket.emulator.inject("*", "return-403", name=name, forever=True)
+    assert_same(load_tensors(bucket.url("m")), model)
+    with pytest.raises(PermissionError, match="secret"):
+        load_tensors(bucket.url("secret"))
+
+
+def test_opening_many_arrays_leaves_the_programs_warning_filters_alone(tmp_path):
+    for number in range(64):
+        np.save(tmp_path / f"{number}.npy", np.ones(1, [(f"f{n}", "u1") for n in range(200)]))
+    before, interval = list(warnings.filters), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        assert len(open_tensors(tmp_path)) == 64
+    finally:
+        sys.setswitchinterval(interval)
+    assert warnings.filters == before
+
+
+def test_a_pickled_checkpoint_keeps_its_version(bucket, model):
+    url = bucket.safetensors("m.safetensors", model)
+    checkpoint = open_tensors(iter([url]), storage_options={"stat_cache_max_age": 0})
+    whole, one = pickle.dumps(checkpoint), pickle.dumps(checkpoint["positions"])
+    assert torch.equal(pickle.loads(whole)["scale"][...], model["scale"])
+    assert torch.equal(pickle.loads(one)[5:], model["positions"][5:])
+    bucket.safetensors("m.safetensors", model)
+    with pytest.raises(ObjectChangedError, match=r"m\.safetensors"):
+        pickle.loads(whole)
