@@ -96,7 +96,12 @@ def _share(
 
 def _scratch(stack: contextlib.ExitStack) -> str:
     root, pid = tempfile.mkdtemp(prefix="cisternfs-"), os.getpid()
-    stack.callback(lambda: os.getpid() == pid and shutil.rmtree(root, ignore_errors=True))
+
+    @stack.callback
+    def remove() -> None:
+        if os.getpid() == pid:
+            shutil.rmtree(root, ignore_errors=True)
+
     return root
 
 

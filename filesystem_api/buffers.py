@@ -90,7 +90,7 @@ def copy_to_bytes(source: memoryview) -> bytes:
     if len(source) < _WORKER_COPY_WITHOUT_GIL_BYTES:
         return bytes(source)
     data: bytes = _blank_bytes(None, len(source))
-    ctypes.memmove(data, address_of(source), len(source))
+    ctypes.memmove(_bytes_address(data), address_of(source), len(source))
     return data
 
 

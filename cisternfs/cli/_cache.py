@@ -115,13 +115,13 @@ def _matcher(url: str) -> Callable[[str], object]:
     prefix = f"{plugin.schemes[0] if plugin else scheme}://"
     path = path.removesuffix("/")
     try:
-        matches = re.compile(glob_translate(path)).match
+        pattern = re.compile(glob_translate(path))
     except (ValueError, re.error):  # It is no glob, but it may be a name.
-        matches = re.compile(re.escape(path)).fullmatch
+        pattern = re.compile(re.escape(path) + r"\Z")
 
     def wanted(cached: str) -> bool:
         name = cached.removeprefix(prefix) if cached.startswith(prefix) else None
-        while name and name != path and not matches(name):
+        while name and name != path and not pattern.match(name):
             name = name.rpartition("/")[0]
         return name is not None and bool(name or not path)
 

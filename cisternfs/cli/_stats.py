@@ -37,7 +37,9 @@ def stats(
         totals = _live.totals(processes)
         running = sum(process.running for process in processes)
         counts = {"running": running, "ended": len(processes) - running}
-        rates = {} if before is None else _live.rates(before, processes, now - before_at)
+        rates: dict[str, float] = {}
+        if before is not None:
+            rates = _live.rates(before, processes, now - before_at)
         if as_json:
             document = {"processes": counts, "stats": totals} | ({"rates": rates} if watch else {})
             typer.echo(json.dumps(document, indent=None if watch else 2))

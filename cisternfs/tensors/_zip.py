@@ -76,7 +76,7 @@ def list_members(file: TensorFile) -> dict[str, Member]:
         if not 0 <= info.header_offset <= file.size - _LOCAL_HEADER.size:
             raise FormatError(f"member {info.filename!r} lies outside the archive")
     _hold_local_headers(file, infos)
-    members = {}
+    members: dict[str, Member] = {}
     end = 0
     for info in infos:
         member = _member(file, info)

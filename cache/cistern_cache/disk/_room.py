@@ -47,8 +47,8 @@ class _StoredMisses(Misses):
         self._tables = tables
 
     def recall(self, mark: int) -> tuple[int, int] | None:
-        times: tuple[int, int] | None
-        times = self._tables.one("SELECT earlier, later FROM marks WHERE mark = ?", mark)
+        query = "SELECT earlier, later FROM marks WHERE mark = ?"
+        times: tuple[int, int] | None = self._tables.one(query, mark)
         self.count += times is None
         return times
 

@@ -110,8 +110,8 @@ class Trace:
         if not isinstance(head := next(frames, None), dict):
             return  # Killed before its first frame was whole.
         about = head["process"]
-        numbers = (about[name] for name in ("memory_bytes", "epoch_ns", "began_ns", "began_ns"))
-        process = Process(path, str(about["host"]), *map(int, numbers))
+        memory, epoch, began = (int(about[key]) for key in ("memory_bytes", "epoch_ns", "began_ns"))
+        process = Process(path, str(about["host"]), memory, epoch, began, ended_ns=began)
         self.processes.append(process)
         timed = 0
         for frame in frames:

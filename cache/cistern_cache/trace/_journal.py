@@ -14,6 +14,10 @@ _FULL = pack_frame({"full": True})
 
 
 class Journal:
+    _pid: int
+    _loader: tuple[int, float, float]
+    _written_loader: tuple[int, float, float]
+
     def __init__(self, folder: str, max_bytes: int, machine: dict[str, Any]) -> None:
         self.folder = folder
         self._max_bytes = max_bytes

@@ -154,7 +154,8 @@ class Recorder:
     def _frame(self, rows: list[Any], requests: list[int]) -> bytes:
         places: dict[Any, int] = {}
         objects: list[int] = []
-        ids, sizes, names = [], [], []
+        names: list[str] = []
+        ids, sizes = [], []
         for _, run in itertools.groupby(subjects := rows[2::_WIDTH]):
             snapshot: Snapshot = subjects[len(objects)]
             place = places.setdefault(snapshot.key, len(places))
