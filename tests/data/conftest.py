@@ -3,6 +3,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import signal
 import struct
 import sys
 import tarfile
@@ -86,8 +87,12 @@ def _no_workers_left():
     """A loader whose start failed leaves its workers, and waits 5 s for each when collected."""
     before = set(multiprocessing.active_children())
     yield
+    # Torch's handler would raise, in some later test, for a worker that was still starting.
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for worker in set(multiprocessing.active_children()) - before:
-        worker.terminate()
+        worker.kill()
+        worker.join()
+    signal.signal(signal.SIGCHLD, handler)
 
 
 @pytest.fixture

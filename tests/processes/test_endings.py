@@ -14,7 +14,7 @@ WAITS = {
     "a download": ("download", "fs.get_file(STALLS, sys.argv[0] + '.out')"),
     "a local path": ("download", "cisternfs.local_path(f'gs://{STALLS}').__enter__()"),
     "a model": ("download", "cisternfs.load_tensors(f'gs://{BUCKET}/model', framework='numpy')"),
-    "metadata": ("stat", "fs.info(STALLS)"),
+    "metadata": ("stat", "fs.info(STALLS, refresh=True)"),
     "access to cached bytes": ("stat", "fs.invalidate_cache(), fs.cat_file(PATH)"),
     "a listing": ("list", "fs.find(BUCKET)"),
     "an upload": ("upload", "fs.pipe_file(f'{BUCKET}/new', b'new')"),
