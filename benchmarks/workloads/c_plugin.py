@@ -3,6 +3,7 @@
 The example plugin also checks the file's version after each read.
 """
 
+import mmap
 import os
 import subprocess
 from collections.abc import Callable
@@ -30,7 +31,8 @@ def build(run: Run) -> None:
 
 
 def measure(run: Run, read: Callable[[int, memoryview], int]) -> None:
-    out = memoryview(bytearray(run.scaled(MIB)))
+    # Mapped, so that it is aligned alike in both contenders.
+    out = memoryview(mmap.mmap(-1, run.scaled(MIB), mmap.MAP_PRIVATE))
     starts = range(0, run.size(run.data), len(out))
     # The timed reads overwrite each other, so the same reads are checked in a pass of their own.
     for start in starts:
