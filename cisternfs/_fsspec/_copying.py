@@ -107,21 +107,6 @@ class CopyingFileSystem(MovingFileSystem):
         step = Step(Entry(*self._locate(path1, kwargs)), self._strip_protocol(path2))
         self._take(step, self, Progress(None), kwargs, Crew(1))
 
-    def _copy_to(
-        self,
-        path: Any,
-        target: "CopyingFileSystem",
-        target_path: Any,
-        recursive: bool = False,
-        callback: Any = None,
-        **options: Any,
-    ) -> None:
-        """As `copy`, to any filesystem."""
-        steps = plan(self, path, target, target_path, recursive, None)
-        if target._engine is self._engine:
-            refuse_overlap(steps)
-        self._carry_out(steps, target, callback, options)
-
     def _carry_out(
         self,
         steps: list[Step],

@@ -8,6 +8,7 @@ from fsspec.callbacks import Callback
 
 from cisternfs import CisternFileSystem, DataLossError, ObjectChangedError
 from cisternfs._fsspec._schemes import filesystem_for
+from cisternfs._fsspec._selection import plan
 
 MIB = 1 << 20
 DATA = random.Random(0).randbytes(7 * MIB + 5)
@@ -202,7 +203,7 @@ def test_a_pipe_can_be_uploaded(fs, gcs_bucket):
 def test_any_two_stores_can_exchange_files(fs, gcs_emulator, gcs_bucket):
     gcs_emulator.put_many(gcs_bucket, {"d/a": b"a", "d/e/b": b"b"})
     memory, path = filesystem_for(f"memory://{gcs_bucket}")
-    fs._copy_to(f"{gcs_bucket}/d", memory, path, recursive=True)
+    fs._carry_out(plan(fs, f"{gcs_bucket}/d", memory, path, True, None), memory, None, {})
     assert memory.cat(path, recursive=True) == {f"{path}/a": b"a", f"{path}/e/b": b"b"}
     memory.rm(path, recursive=True)
     assert not memory.exists(path)
