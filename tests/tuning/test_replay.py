@@ -3,7 +3,6 @@
 import json
 import random
 
-import libcachesim
 import numpy as np
 import pytest
 
@@ -49,7 +48,8 @@ def skewed(jobs, tmp_path_factory):
 
 
 def their_miss_ratio(policy, blocks, capacity):
-    cache, upcoming, requests = policy(capacity, hashpower=12), {}, []
+    libcachesim = pytest.importorskip("libcachesim")  # It has no wheels for Python 3.14.
+    cache, upcoming, requests = getattr(libcachesim, policy)(capacity, hashpower=12), {}, []
     for index, block in reversed(list(enumerate(blocks))):
         following, upcoming[block] = upcoming.get(block, NEVER), index
         requests.append(libcachesim.Request(BLOCK, obj_id=block + 1, next_access_vtime=following))
@@ -64,8 +64,8 @@ def test_lru_and_optimal_miss_ratios_equal_libcachesims(skewed, blocks_held):
     lru = 1 - replay(script, fit_network(trace), Setup(settings)).hit_rate
     optimal = 1 - Optimum(script, BLOCK).hit_rate(capacity)
     assert trace.reads == len(blocks)
-    assert lru == pytest.approx(their_miss_ratio(libcachesim.LRU, blocks, capacity), abs=1e-9)
-    theirs = their_miss_ratio(libcachesim.Belady, blocks, capacity)
+    assert lru == pytest.approx(their_miss_ratio("LRU", blocks, capacity), abs=1e-9)
+    theirs = their_miss_ratio("Belady", blocks, capacity)
     assert optimal == pytest.approx(theirs, abs=1e-9)
 
 
