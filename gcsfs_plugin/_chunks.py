@@ -162,7 +162,8 @@ class Chunk:
             return
         import tempfile
 
-        spill = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `seal` or `release`)
+        # Every write is flushed, so the default buffer (128 KiB from Python 3.14) would be wasted.
+        spill = tempfile.TemporaryFile(buffering=512)  # noqa: SIM115 (`seal` or `release` closes it)
         spill.write(written)
         self.release()
         self._spill = spill

@@ -3,7 +3,7 @@ import contextlib
 import ctypes
 import os
 import random
-import select
+import selectors
 import socket
 import socketserver
 import subprocess
@@ -142,8 +142,10 @@ class Proxy(socketserver.BaseRequestHandler):
                 url = urlsplit(target)
                 upstream.sendall(b"%s %s?%s %s" % (method, url.path, url.query, rest))
             peers = {self.request: upstream, upstream: self.request}
-            with contextlib.suppress(OSError):
-                while piece := (source := select.select(list(peers), [], [])[0][0]).recv(65536):
+            with contextlib.suppress(OSError), selectors.DefaultSelector() as ready:
+                for peer in peers:
+                    ready.register(peer, selectors.EVENT_READ)
+                while piece := (source := ready.select()[0][0].fileobj).recv(65536):
                     peers[source].sendall(piece)
 
 

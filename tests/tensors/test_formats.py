@@ -227,7 +227,7 @@ REFUSED = {
     "file has only 10": raw_file({}, length=500),
     "not valid JSON": raw_file(b'{"w": \xff}'),
     "'w' occurs twice": raw_file(b'{"w": {}, "w": {}}'),
-    "recursion": raw_file(b'{"w":' + b"[" * 200_000),
+    "while decoding a JSON array": raw_file(b'{"w":' + b"[" * 200_000),
     "tensor 'w' is not a JSON object": raw_file({"w": 1}),
     "'w' has the unknown dtype 'F128'": raw_file({"w": described("F128")}, b"1234"),
     "shape of tensor 'w' is not": raw_file({"w": described(shape=[-2, -2])}, b"1234"),
