@@ -113,12 +113,12 @@ def test_a_resumed_run_can_be_saved_and_resumed_again(bucket):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_what_was_handed_out_is_not_fetched_again(bucket, monkeypatch, workers):
-    monkeypatch.setenv("GCS_READ_CACHE_MAX_SIZE_MB", "0")
+def test_what_was_handed_out_is_not_fetched_again(bucket, workers):
     url = bucket.shards([10] * 6, 50_000)
+    options = {"transform": KEY, "storage_options": {"read_cache_max_size_mb": 0}}
 
     def make():
-        return stack(ShardDataset(url, shuffle=True, shuffle_buffer=3, transform=KEY), workers)
+        return stack(ShardDataset(url, shuffle=True, shuffle_buffer=3, **options), workers)
 
     batches, states = run(make(), [0])
     left = list(itertools.chain(*batches[0][11:]))
