@@ -15,6 +15,7 @@ from cisternfs import _listing
 from cisternfs._fsspec._base import BaseFileSystem, check_depth
 from cisternfs._parallel import Crew
 from filesystem_api import Capability, Code, FileInfo, code_of, exception_for
+from filesystem_api.prefixes import shared_length
 
 _PARALLEL_LOOKUPS = 32
 
@@ -113,7 +114,7 @@ def plan(
         if pattern:
             # With one match this is its folder, and with several, what they have in common.
             splits = [entry.path.split("/") for entry in entries]
-            common = os.path.commonprefix(splits)  # noqa: RUF071 (these are lists of segments)
+            common = splits[0][: shared_length(splits)]
             top = "/".join(common if len(splits) > 1 else common[:-1])
         elif goes_inside(source._strip_protocol(path1), target, folder):
             top = top.rpartition("/")[0]

@@ -14,6 +14,7 @@ from cistern_cache import Reader
 from cisternfs import _listing
 from cisternfs._engine import Engine, engine_for
 from filesystem_api import Code, FileInfo, ListOptions, exception_for, split_url
+from filesystem_api.prefixes import shared_length
 
 Url = str | os.PathLike[str]
 Urls = Url | Iterable[Url]
@@ -109,7 +110,7 @@ def _file(engine: Engine, scheme: str, info: FileInfo) -> File:
 
 
 def _common_start(texts: list[str]) -> str:
-    return os.path.commonprefix(texts)  # noqa: RUF071 (by character is what is meant)
+    return texts[0][: shared_length(texts)] if texts else ""
 
 
 def _fixed_folder(path: str, found: str) -> str:
