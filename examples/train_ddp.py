@@ -83,6 +83,7 @@ def main():
     save(fs, args.checkpoint, model, optimizer, loader, args.epochs, step)
     if dist.get_rank() == 0:
         print(f"waited for data {loader.stats()['wait_fraction']:.1%} of the time")
+    dist.barrier()  # gloo can abort a rank that exits straight after a collective on tensors.
     dist.destroy_process_group()
 
 

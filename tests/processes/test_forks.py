@@ -86,6 +86,8 @@ def test_children_forked_amid_prefetch_and_eviction_all_finish(programs, count):
                 time.sleep(number % 10 / 2000)
 
         busy = [in_background(repeat, work) for work in (read, prefetch, shake_hands)]
+        while not fs.stats()["disk_evicted_bytes"]:  # So that the forks meet a full cache.
+            time.sleep(0.01)
         other = in_background(fork_many)
         fork_many()
         other.join()
@@ -93,7 +95,6 @@ def test_children_forked_amid_prefetch_and_eviction_all_finish(programs, count):
         done.set()
         for thread in busy:
             thread.join()
-        assert fs.stats()["disk_evicted_bytes"] > 0
         assert shared.read() == DATA
         """
     )
