@@ -18,11 +18,6 @@ def join(directory: str, name: str) -> str:
     return directory + name if directory in ("", "/") else f"{directory}/{name}"
 
 
-def without_query(url: str) -> str:
-    """Only over HTTP does `?` end a name. What follows, such as a signature, is no part of it."""
-    return url.partition("?")[0] if url.startswith(("http://", "https://")) else url
-
-
 def unambiguous(directory: str) -> str:
     """The object `d//x` lies in the directory `d/`, which a plugin would take for `d`."""
     return directory + "/" if directory.endswith("/") and directory != "/" else directory

@@ -14,6 +14,7 @@ from cisternfs._engine import Engine, resolve
 from cisternfs._parallel import Crew
 from cisternfs._streaming import stream, stream_count
 from filesystem_api import FileInfo, ObjectChangedError, registry
+from filesystem_api.names import without_query
 
 _ATTEMPTS = 3
 
@@ -51,7 +52,7 @@ def _hold(engine: Engine, path: str, stack: contextlib.ExitStack) -> str:
     top = engine.cache.backend.stat(path)
     infos = _contents(engine, top) if top.is_directory else [top]
     url = engine.files.url(top.path)
-    name = "" if top.is_directory else _listing.without_query(url).rpartition("/")[2]
+    name = "" if top.is_directory else without_query(url).rpartition("/")[2]
     prefix = _listing.join(top.path, "")
     members = [_member(engine, info, name or info.path.removeprefix(prefix)) for info in infos]
     copy = Copy(engine.store, url, members)

@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from filesystem_api.prefixes import shared_length
+from filesystem_api.names import common_start
 from gcsfs_plugin._client import Client, Query, Resource, next_page_token
 from gcsfs_plugin._resources import bucket_path
 from gcsfs_plugin._tasks import POLL_SECONDS, Scope, Task
@@ -97,7 +97,7 @@ def split_points(names: Sequence[str], fixed: int, end: str | None) -> list[str]
     whole listing.
     """
     first, last = names[0], names[-1]
-    shared = shared_length([first, last])
+    shared = len(common_start([first, last]))
     sample = [name[shared:] for name in names]
     columns = (set(column) - {""} for column in itertools.zip_longest(*sample, fillvalue=""))
     varying = {c for column in columns if len(column) > 1 for c in column if c.isalnum()}

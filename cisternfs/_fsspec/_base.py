@@ -19,7 +19,7 @@ from filesystem_api import Code, FileInfo, ListOptions, ObjectChangedError, exce
 Info = dict[str, Any]
 
 _VARIABLES = (*FIELDS, *IDENTITY_VARIABLES, "STORAGE_EMULATOR_HOST", "GCSFS_DEFAULT_PROJECT")
-_PARALLEL_STATS = 32
+PARALLEL_STATS = 32
 
 
 class _Environment:
@@ -162,7 +162,7 @@ class BaseFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return sum(sizes.values()) if total else sizes
 
     def sizes(self, paths: Iterable[Any], batch_size: int | None = None) -> list[int]:
-        return Crew(batch_size or _PARALLEL_STATS).map(self.size, list(paths))
+        return Crew(batch_size or PARALLEL_STATS).map(self.size, list(paths))
 
     def modified(self, path: Any) -> datetime:
         info = self._stat(*self._locate(path, {}))

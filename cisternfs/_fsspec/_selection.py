@@ -12,12 +12,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from cisternfs import _listing
-from cisternfs._fsspec._base import BaseFileSystem, check_depth
+from cisternfs._fsspec._base import PARALLEL_STATS, BaseFileSystem, check_depth
 from cisternfs._parallel import Crew
 from filesystem_api import Capability, Code, FileInfo, code_of, exception_for
-from filesystem_api.prefixes import shared_length
-
-_PARALLEL_LOOKUPS = 32
+from filesystem_api.names import common_start
 
 
 class Entry(NamedTuple):
@@ -93,7 +91,7 @@ def plan(
     if is_many(path1):
         paths = list(path1)
         asks = recursive or any(_listing.has_magic(str(path)) for path in paths)
-        crew = Crew(_PARALLEL_LOOKUPS if asks else 1)
+        crew = Crew(PARALLEL_STATS if asks else 1)
         found = crew.map(lambda path: _required(source, path, recursive, maxdepth), paths)
         entries = list(itertools.chain.from_iterable(found))
         folder = target._strip_protocol(path2)
@@ -114,7 +112,7 @@ def plan(
         if pattern:
             # With one match this is its folder, and with several, what they have in common.
             splits = [entry.path.split("/") for entry in entries]
-            common = splits[0][: shared_length(splits)]
+            common = common_start(splits)
             top = "/".join(common if len(splits) > 1 else common[:-1])
         elif goes_inside(source._strip_protocol(path1), target, folder):
             top = top.rpartition("/")[0]
@@ -210,7 +208,7 @@ def _with_contents(
             return [step]
         return plan(source, found.path + "/", target, step.target, True, maxdepth)
 
-    expanded = itertools.chain.from_iterable(Crew(_PARALLEL_LOOKUPS).map(expand, steps))
+    expanded = itertools.chain.from_iterable(Crew(PARALLEL_STATS).map(expand, steps))
     # The caller may have listed a directory's files as well.
     by_names = {(step.source._replace(size=None), step.target): step for step in expanded}
     return distinct(list(by_names.values()), target)

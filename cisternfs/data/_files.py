@@ -14,7 +14,7 @@ from cistern_cache import Reader
 from cisternfs import _listing
 from cisternfs._engine import Engine, engine_for
 from filesystem_api import Code, FileInfo, ListOptions, exception_for, split_url
-from filesystem_api.prefixes import shared_length
+from filesystem_api.names import common_start
 
 Url = str | os.PathLike[str]
 Urls = Url | Iterable[Url]
@@ -58,7 +58,7 @@ class Source:
             for path, infos in zip(paths, _find(engine, paths), strict=True):
                 folders.append(_fixed_folder(path, infos[0].path))
                 self.files += (_file(engine, scheme, info) for info in infos)
-        self._root = _common_start(folders).rfind("/") + 1
+        self._root = common_start(folders).rfind("/") + 1
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_engines": {}}
@@ -107,10 +107,6 @@ def _split(url: Url) -> tuple[str, str]:
 def _file(engine: Engine, scheme: str, info: FileInfo) -> File:
     url = engine.files.url(info.path)
     return File(scheme, info.path, url, info.size, info.version, info.crc32c, bool(info.encoding))
-
-
-def _common_start(texts: list[str]) -> str:
-    return texts[0][: shared_length(texts)] if texts else ""
 
 
 def _fixed_folder(path: str, found: str) -> str:
@@ -178,7 +174,7 @@ def _list_crowded_folders(engine: Engine, paths: list[str]) -> dict[str, FileInf
     for folder, names in by_folder.items():
         if len(names) >= _LEAST_TO_LIST:
             with contextlib.suppress(OSError):  # One may be allowed to read but not to list.
-                infos = engine.files.list(folder, ListOptions(prefix=_common_start(names)))
+                infos = engine.files.list(folder, ListOptions(prefix=common_start(names)))
                 for info in itertools.islice(infos, _LISTED_PER_NAME * len(names)):
                     if not info.is_directory:
                         listed[info.path] = info

@@ -7,12 +7,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cisternfs._listing import without_query
 from cisternfs.data import _tar, _tfrecord
 from cisternfs.data._files import File, Source
 from cisternfs.data._parsing import Damage, Record, too_large
 from cisternfs.data._streams import Segment, Stream, download, inflated
 from filesystem_api import Code, exception_for
+from filesystem_api.names import without_query
 
 MAX_RECORD_BYTES = 1 << 30
 

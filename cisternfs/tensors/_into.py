@@ -94,20 +94,21 @@ def _match(
     stored: Mapping[str, Entry], state: Mapping[str, Any], strict: bool
 ) -> tuple[list[tuple[Entry, Any]], IncompatibleKeys]:
     """Pair each of the module's tensors, tied ones once, with an entry; in file order."""
+    identities = {name: _identity(tensor) for name, tensor in state.items()}
     # Of tied names the module's last one counts, as in `load_state_dict`.
-    chosen = {_identity(tensor): name for name, tensor in state.items() if name in stored}
+    chosen = {identity: name for name, identity in identities.items() if name in stored}
     pairs = []
     faults = []
     for name, entry in stored.items():
         if name in state:
-            if chosen[_identity(state[name])] == name:
+            if chosen[identities[name]] == name:
                 pairs.append((entry, state[name]))
             if (shape := tuple(state[name].shape)) != entry.view.shape:
                 faults.append(
                     f"{name!r} is {entry.view.shape} in the file and {shape} in the module"
                 )
     keys = IncompatibleKeys(
-        [name for name, tensor in state.items() if _identity(tensor) not in chosen],
+        [name for name, identity in identities.items() if identity not in chosen],
         [name for name in stored if name not in state],
     )
     del faults[10:]

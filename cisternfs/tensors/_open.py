@@ -23,8 +23,6 @@ class StoredTensor:
         self.nbytes = entry.view.nbytes
         self._checkpoint = checkpoint
         self._entry = entry
-        self._framework = checkpoint._framework
-        self._device = checkpoint._device
 
     @property
     def url(self) -> str:
@@ -34,13 +32,13 @@ class StoredTensor:
     @property
     def dtype(self) -> Any:
         """The framework's dtype that it loads as."""
-        framework = get_framework(self._framework, self._device)
+        framework = get_framework(self._checkpoint._framework, self._checkpoint._device)
         return framework.native(framework.result_dtype(self._entry.dtype, self.name))
 
     def __getitem__(self, index: Any) -> Any:
-        framework = get_framework(self._framework, self._device)
+        framework = get_framework(self._checkpoint._framework, self._checkpoint._device)
         entry, part = with_index(self._entry, index if isinstance(index, tuple) else (index,))
-        loads = plan_loads([(entry, part)], framework, open_device(self._device))
+        loads = plan_loads([(entry, part)], framework, open_device(self._checkpoint._device))
         checked = whole_files([entry] if part is None else [])
         return dict(run_loads(loads, framework, checked, streaming=False))[self.name]
 

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from cistern_cache import Reader
 from cisternfs._engine import Engine, resolve
-from cisternfs._listing import without_query
 from cisternfs.tensors import _npy, _safetensors, _torch_files, _zip
 from cisternfs.tensors._catalog import MAX_HEADER_BYTES, Entry, FormatError, TensorFile
 from filesystem_api import Code, ObjectChangedError, exception_for
+from filesystem_api.names import without_query
 
 Url = str | os.PathLike[str]
 Urls = Url | Iterable[Url]

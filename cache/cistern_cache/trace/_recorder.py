@@ -15,6 +15,7 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
 from cistern_cache.trace import _format as fmt
+from filesystem_api.names import without_query
 
 if TYPE_CHECKING:
     from cistern_cache._cache import BlockCache
@@ -182,6 +183,5 @@ class Recorder:
 
 def _without_secrets(url: str) -> str:
     """A password comes before the host, and a signature in the query."""
-    if url.startswith(("http://", "https://")):
-        url = url.partition("?")[0]
+    url = without_query(url)
     return re.sub(r"(?<=://)[^/]*@", "", url, count=1) if "@" in url else url
